@@ -1,0 +1,24 @@
+"""Paged attention for LLM serving engines. The names exported here are the public API."""
+
+from kvattn.backend import AttentionBackend
+from kvattn.cache.allocator import OutOfPagesError, PageAllocator
+from kvattn.cache.paged import PagedKVCache
+from kvattn.metadata import AttentionMetadata
+from kvattn.plan import Plan
+from kvattn.rotary import Rotary
+from kvattn.spec import AttentionSpec
+from kvattn.states import merge_states
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionBackend",
+    "AttentionMetadata",
+    "AttentionSpec",
+    "OutOfPagesError",
+    "PageAllocator",
+    "PagedKVCache",
+    "Plan",
+    "Rotary",
+    "merge_states",
+]

@@ -1,0 +1,316 @@
+"""The attention backend: checks each call, then hands it to a provider."""
+
+from collections.abc import Sequence
+from typing import Literal, overload
+
+import torch
+
+from kvattn import checks, compiled, warm_up
+from kvattn.cache import paged
+from kvattn.cache.paged import Layer, PagedKVCache
+from kvattn.handles import Handled
+from kvattn.metadata import AttentionMetadata, Vector
+from kvattn.plan import Maker, Plan, StaticBuffers
+from kvattn.providers.base import Call
+from kvattn.providers.choose import choose
+from kvattn.spec import AttentionSpec
+from kvattn.step import DERIVED, Limits, Step, make_step, pages_for_slots, read_tokens
+
+Tensor = torch.Tensor
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+class AttentionBackend(Handled):
+    """Attention over a paged KV cache, for a group of like layers.
+
+    Call `plan` once per step and `forward` once per layer. `provider` is `auto`, `hopper`, `triton`
+    or `torch`. A bad argument raises `ValueError` or `TypeError` before anything is written.
+    """
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        *,
+        num_layers: int,
+        num_pages: int,
+        page_size: int = 16,
+        device: torch.device | str,
+        provider: str = "auto",
+    ) -> None:
+        self._set_up(spec, page_size, device, provider)
+        self._cache: PagedKVCache | None = paged.allocate(spec, num_layers, num_pages, self.page_size, self.device)
+
+    @classmethod
+    def from_cache(cls, spec: AttentionSpec, cache: PagedKVCache, provider: str = "auto") -> "AttentionBackend":
+        """A backend that holds a cache which already exists."""
+        checks.instance("cache", cache, PagedKVCache)
+        backend = cls.unbound(spec, page_size=cache.page_size, device=cache.device, provider=provider)
+        paged.check_fits(cache, spec, backend.page_size, backend.device)
+        backend._cache = cache
+        return backend
+
+    @classmethod
+    def unbound(
+        cls, spec: AttentionSpec, *, page_size: int, device: torch.device | str, provider: str = "auto"
+    ) -> "AttentionBackend":
+        """A backend that holds no cache, for an engine that passes `cache=` on every call."""
+        backend = cls.__new__(cls)
+        backend._set_up(spec, page_size, device, provider)
+        backend._cache = None
+        return backend
+
+    def _set_up(self, spec: AttentionSpec, page_size: int, device: torch.device | str, provider: str) -> None:
+        super().__init__()
+        checks.instance("spec", spec, AttentionSpec)
+        self.spec = spec
+        self.page_size = checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
+        self.device = checks.device(device)
+        self._provider, self._passed_over = choose(provider, spec, self.page_size, self.device)
+        self._maker = Maker(spec, self.page_size, self.device, self._provider.name)
+
+    @property
+    def cache(self) -> PagedKVCache:
+        if self._cache is None:
+            raise ValueError("this backend is unbound, so it holds no cache: pass cache= to the call")
+        return self._cache
+
+    def plan(self, metadata: AttentionMetadata, *, out: Plan | None = None) -> Plan:
+        """Prepare one step for every layer, without waiting for the device. `out` is a static plan to refill."""
+        buffers = None
+        if out is not None:
+            self._check_plan("out", out)
+            if (buffers := out._buffers) is None:
+                raise ValueError("out must come from static_plan, got a plan from plan")
+        step = make_step(metadata, self.spec, self.page_size, self.device, buffers.limits if buffers else None)
+        if self._cache is not None:
+            _check_pages(step.pages_needed, self._cache)
+        if out is None or buffers is None:
+            return Plan(self._maker, step, self._provider.plan(step, None))
+        out._step = buffers.hold(step)
+        self._provider.plan(out._step, out._work)
+        return out
+
+    def static_plan(
+        self, max_requests: int, max_tokens: int, max_kv_len: int, *, max_query_len: int | None = None
+    ) -> Plan:
+        """An empty plan at fixed addresses, for CUDA graphs. Refill it with `plan(metadata, out=static)`.
+
+        A graph launches the kernels that `max_query_len` allowed at its capture: the smaller of this
+        one and the metadata's. Replayed on a longer query, it gives NaN for that request.
+        """
+        requests = checks.integer("max_requests", max_requests, 1, checks.MAX_REQUESTS)
+        tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKENS)
+        kv_len = checks.integer("max_kv_len", max_kv_len, 1, checks.MAX_CONTEXT)
+        query_len = tokens if max_query_len is None else min(checks.integer("max_query_len", max_query_len), tokens)
+        limits = Limits(requests, tokens, kv_len, query_len)
+        buffers = StaticBuffers(limits, self.page_size, self.device)
+        step = buffers.hold(make_step(AttentionMetadata([0], [], []), self.spec, self.page_size, self.device, limits))
+        return Plan(self._maker, step, self._provider.plan(step, self._provider.reserve(limits)), buffers)
+
+    @overload
+    def forward(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, return_lse: Literal[False] = False,
+        sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
+        cache: PagedKVCache | None = None,
+    ) -> Tensor: ...  # fmt: skip
+
+    @overload
+    def forward(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, return_lse: Literal[True],
+        sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
+        cache: PagedKVCache | None = None,
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+    def forward(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        plan: Plan,
+        *,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        cache: PagedKVCache | None = None,
+    ) -> Result:
+        """Rotate, store and attend. `q`, `k` and `v` are `[tokens, heads, dim]`, and are left unchanged.
+
+        `sinks` and `alibi_slopes` are `[q_heads]`, in any float dtype. Returns the output, or
+        `(output, lse)` with the natural log of each row's softmax denominator.
+        """
+        return self._run(layer, q, (k, v), plan, sinks, alibi_slopes, out, return_lse, cache)
+
+    @overload
+    def attend(
+        self, layer: int, q: Tensor, plan: Plan, *, return_lse: Literal[False] = False, sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
+    ) -> Tensor: ...  # fmt: skip
+
+    @overload
+    def attend(
+        self, layer: int, q: Tensor, plan: Plan, *, return_lse: Literal[True], sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        plan: Plan,
+        *,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        cache: PagedKVCache | None = None,
+    ) -> Result:
+        """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
+        return self._run(layer, q, None, plan, sinks, alibi_slopes, out, return_lse, cache)
+
+    def write(
+        self,
+        layer: int,
+        k: Tensor,
+        v: Tensor,
+        plan: Plan | None = None,
+        *,
+        slot_mapping: Vector | None = None,
+        positions: Vector | None = None,
+        cache: PagedKVCache | None = None,
+    ) -> None:
+        """The first half of `forward`: rotate `k`, and store it with `v`.
+
+        Give either a plan, or `slot_mapping` with (for rotary) `positions`. Rows beyond
+        `slot_mapping`, and rows whose slot is negative, are not stored.
+        """
+        cache = self._cache_for(cache)
+        if torch.compiler.is_compiling():
+            return compiled.write(self, cache, layer, k, v, plan, slot_mapping, positions)
+        stored = cache._layer(layer)
+        self._check_kv(k, v, "tokens")
+        if plan is not None:
+            if slot_mapping is not None or positions is not None:
+                raise ValueError("write takes a plan or slot_mapping and positions, got both")
+            step = self._step_for(plan, cache, "k", k, writes=True)
+            self._provider.prepare(step, plan._work, stored, None, (k, v))
+            return None
+        slots, places = read_tokens(slot_mapping, positions, self.spec, self.device)
+        if slots is None:
+            raise ValueError("write needs a plan or slot_mapping, got neither")
+        if (count := slots.shape[0]) > len(k):
+            raise ValueError(f"slot_mapping must have at most k's {len(k)} rows, got {count}")
+        if self.spec.rotary and (places is None or places.shape[0] < count):
+            raise ValueError(f"rotary needs positions for {count} tokens, got {places and places.shape[0]}")
+        _check_pages(pages_for_slots(slots, self.page_size), cache)
+        on_device = slots.on(self.device, torch.int64), places and places.on(self.device, torch.int64)
+        return self._provider.store(stored, (k, v), *on_device)
+
+    def warm_up(
+        self,
+        *,
+        sinks: bool = False,
+        alibi_slopes: bool = False,
+        return_lse: bool = False,
+        mask: bool = False,
+        cache: PagedKVCache | None = None,
+    ) -> None:
+        """Compile every kernel that serving can reach, with each named option both on and off.
+
+        No page is touched. An unbound backend that is not shown a `cache` compiles for every layout.
+        """
+        like = self._cache if cache is None else self._cache_for(cache)
+        warm_up.run(self, like, sinks=sinks, alibi_slopes=alibi_slopes, return_lse=return_lse, mask=mask)
+
+    def explain(self) -> str:
+        """Which provider serves each operation, and why better ones were passed over."""
+        served = self._provider.explain(self._cache._layer(0) if self._cache else None)
+        lines = [f"{operation}: {provider}" for operation, provider in served.items()]
+        lines += [f"not {name}: {reason}" for name, reason in self._passed_over.items()]
+        return "\n".join(lines)
+
+    def _run(
+        self,
+        layer: int,
+        q: Tensor,
+        kv: tuple[Tensor, Tensor] | None,
+        plan: Plan,
+        sinks: Tensor | None,
+        slopes: Tensor | None,
+        out: Tensor | None,
+        return_lse: bool,
+        cache: PagedKVCache | None,
+    ) -> Result:
+        cache, spec = self._cache_for(cache), self.spec
+        if torch.compiler.is_compiling():
+            return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse)
+        stored: Layer = cache._layer(layer)
+        self._check_rows("q", q, ("tokens", spec.num_q_heads, spec.head_dim))
+        shape = (len(q), spec.num_q_heads, spec.value_dim)
+        if kv is not None:
+            self._check_kv(*kv, shape[0])
+        step = self._step_for(plan, cache, "q", q, writes=kv is not None)
+        if out is None:
+            out = q.new_empty(shape)
+        else:
+            self._check_rows("out", out, shape)
+            checks.writable("out", out)
+        checks.instance("return_lse", return_lse, bool)
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+        sinks, slopes = self._per_head("sinks", sinks), self._per_head("alibi_slopes", slopes)
+        self._provider.check(stored, alibi=slopes is not None, mask=step.mask is not None)
+
+        if kv is not None or spec.rotary:
+            rotated = self._provider.prepare(step, plan._work, stored, q if spec.rotary else None, kv)
+            q = q if rotated is None else rotated
+        self._provider.attend(step, plan._work, stored, Call(q, out, lse, sinks, slopes))
+        return out if lse is None else (out, lse)
+
+    def _cache_for(self, cache: PagedKVCache | None) -> PagedKVCache:
+        if cache is None:
+            return self.cache
+        if not torch.compiler.is_compiling():
+            paged.check_fits(cache, self.spec, self.page_size, self.device)
+        return cache
+
+    def _step_for(self, plan: Plan, cache: PagedKVCache, name: str, rows: Tensor, writes: bool) -> Step:
+        """The plan's step, once it is known to fit this backend, this cache and this many rows."""
+        self._check_plan("plan", plan)
+        step = plan._step
+        _check_pages(step.pages_needed, cache)
+        if step.lengths is not None:
+            if len(rows) < (tokens := step.lengths.query_start[-1]):
+                raise ValueError(f"{name} must have the plan's {tokens} rows or more, got {len(rows)}")
+            if writes and step.slot_count == DERIVED and (request := step.lengths.overfull) is not None:
+                raise ValueError(
+                    f"kv_lens[{request}] must count the request's {step.lengths.q_lens[request]} new tokens, "
+                    f"got {step.lengths.kv_lens[request]}"
+                )
+        return step
+
+    def _check_plan(self, name: str, plan: Plan) -> None:
+        checks.instance(name, plan, Plan)
+        if plan._maker is not self._maker and plan._maker != self._maker:
+            raise ValueError(f"{name} must come from a backend like this one, {self._maker}, got {plan._maker}")
+
+    def _check_rows(self, name: str, rows: Tensor, shape: Sequence[int | str]) -> None:
+        checks.tensor(name, rows, shape, (self.spec.dtype,), self.device)
+        checks.dense(name, rows)
+
+    def _check_kv(self, k: Tensor, v: Tensor, tokens: int | str) -> None:
+        self._check_rows("k", k, (tokens, self.spec.num_kv_heads, self.spec.head_dim))
+        self._check_rows("v", v, (len(k), self.spec.num_kv_heads, self.spec.value_dim))
+
+    def _per_head(self, name: str, values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        checks.tensor(name, values, (self.spec.num_q_heads,), (*checks.FLOATS, torch.float64, *checks.FP8), self.device)
+        return values.detach().float().contiguous()
+
+
+def _check_pages(needed: int, cache: PagedKVCache) -> None:
+    if needed > cache.num_pages:
+        raise ValueError(
+            f"block_table and slot_mapping must stay within the cache's {cache.num_pages} pages, got page {needed - 1}"
+        )

@@ -1,0 +1,1 @@
+"""Paged storage and its allocator. Nothing here launches a kernel of ours."""

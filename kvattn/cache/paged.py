@@ -1,0 +1,170 @@
+"""The paged KV cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvattn import checks
+from kvattn.handles import Handled
+from kvattn.spec import AttentionSpec
+
+
+class Layer(NamedTuple):
+    """One layer's storage. An fp8 cache may be typed uint8, and a missing scale is 1."""
+
+    keys: torch.Tensor  # [pages, page_size, kv_heads, head_dim]
+    values: torch.Tensor  # [pages, page_size, kv_heads, value_dim]
+    k_scale: torch.Tensor | None  # float32: one value, or one per KV head
+    v_scale: torch.Tensor | None
+    aligned: bool  # every row of keys and values starts on a 16-byte boundary
+
+    @classmethod
+    def of(
+        cls,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        k_scale: torch.Tensor | None = None,
+        v_scale: torch.Tensor | None = None,
+    ) -> "Layer":
+        return cls(keys, values, k_scale, v_scale, checks.is_aligned(keys) and checks.is_aligned(values))
+
+
+class PagedKVCache(Handled):
+    """Keys and values of every layer, in pages. Get one from a backend, or from `wrap`."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        super().__init__()
+        self._layers = list(layers)
+        keys, values = layers[0].keys, layers[0].values
+        self.num_layers = len(layers)
+        self.num_pages, self.page_size = keys.shape[:2]
+        self.device = keys.device
+        self._form = (*keys.shape[1:], values.shape[3], keys.dtype, keys.device)
+
+    @classmethod
+    def wrap(
+        cls,
+        keys: Sequence[torch.Tensor],
+        values: Sequence[torch.Tensor],
+        *,
+        k_scales: Sequence[torch.Tensor] | None = None,
+        v_scales: Sequence[torch.Tensor] | None = None,
+    ) -> "PagedKVCache":
+        """Hold an engine's own tensors, one per layer, by reference. No page is read or written.
+
+        Keys and values are `[pages, page_size, kv_heads, dim]`, with any strides that leave the last
+        axis dense. An fp8 cache may be typed uint8. Its scales are float32 tensors on the same device,
+        with one value or one per KV head; changes made to them in place are seen.
+        """
+        lists = {"keys": keys, "values": values, "k_scales": k_scales, "v_scales": v_scales}
+        for name, tensors in lists.items():
+            if tensors is None and name.endswith("scales"):
+                continue
+            if not isinstance(tensors, (Sequence, torch.Tensor)) or (
+                isinstance(tensors, torch.Tensor) and tensors.ndim in (0, 4)
+            ):
+                raise TypeError(f"{name} must be a list with one tensor per layer, got {type(tensors).__name__}")
+            if len(tensors) != len(keys) or not len(keys):
+                raise ValueError(f"{name} must have one tensor for each of {len(keys) or 'the'} layers, got {len(tensors)}")
+        absent = [None] * len(keys)
+        columns = (keys, values, absent if k_scales is None else k_scales, absent if v_scales is None else v_scales)
+        layers = [Layer(*tensors, aligned=False) for tensors in zip(*columns, strict=True)]
+        for index, layer in enumerate(layers):
+            _check_layer(index, layer, layers[0])
+        return cls([Layer.of(*layer[:4]) for layer in layers])
+
+    def key(self, layer: int) -> torch.Tensor:
+        """A writable view, `[pages, page_size, kv_heads, head_dim]`."""
+        return self._layer(layer).keys
+
+    def value(self, layer: int) -> torch.Tensor:
+        """A writable view, `[pages, page_size, kv_heads, value_dim]`."""
+        return self._layer(layer).values
+
+    def set_scales(
+        self,
+        layer: int,
+        k_scale: float | Sequence[float] | torch.Tensor,
+        v_scale: float | Sequence[float] | torch.Tensor,
+    ) -> None:
+        """Set an fp8 layer's scales, each one value or one per KV head: stored = value / scale.
+
+        Tokens already stored are not converted, so set the scales first.
+        """
+        stored = self._layer(layer)
+        if stored.keys.dtype.itemsize != 1:
+            raise ValueError(f"only an fp8 cache has scales, and this one is {stored.keys.dtype}")
+        updates = [self._read_scale("k_scale", k_scale, stored.k_scale), self._read_scale("v_scale", v_scale, stored.v_scale)]
+        for target, scale in updates:
+            target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy whole pages in every layer, as copy on write needs."""
+        if len(sources) != len(targets):
+            raise ValueError(f"targets must be as many as sources ({len(sources)}), got {len(targets)}")
+        for page in (*sources, *targets):
+            checks.integer("a page id", page, 0, self.num_pages - 1)
+        for layer in self._layers:
+            for source, target in zip(sources, targets, strict=True):
+                layer.keys[target] = layer.keys[source]
+                layer.values[target] = layer.values[source]
+
+    def _layer(self, layer: int) -> Layer:
+        if torch.compiler.is_compiling():
+            raise RuntimeError("torch.compile cannot order direct use of the cache against the backend's writes")
+        return self._layers[checks.integer("layer", layer, 0, self.num_layers - 1)]
+
+    def _read_scale(self, name: str, given: object, target: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        if target is None:
+            raise ValueError(f"this cache has nowhere to keep {name}: pass {name}s to PagedKVCache.wrap")
+        scale = torch.as_tensor(given, dtype=torch.float32).detach()
+        if scale.ndim > 1 or scale.numel() not in (1, target.numel()):
+            raise ValueError(f"{name} must have 1 or {target.numel()} values, got shape {list(scale.shape)}")
+        for value in scale.flatten().tolist():
+            checks.positive(name, value)
+        return target, scale
+
+
+def allocate(spec: AttentionSpec, num_layers: int, num_pages: int, page_size: int, device: torch.device) -> PagedKVCache:
+    """A zeroed cache for `spec`, with scales of 1 if it is fp8."""
+    checks.integer("num_layers", num_layers)
+    checks.integer("num_pages", num_pages)
+
+    def pages(dim: int) -> torch.Tensor:
+        return torch.zeros(num_pages, page_size, spec.num_kv_heads, dim, dtype=spec.kv_dtype, device=device)
+
+    def scale() -> torch.Tensor | None:
+        fp8 = spec.kv_dtype in checks.FP8
+        return torch.ones(spec.num_kv_heads, dtype=torch.float32, device=device) if fp8 else None
+
+    return PagedKVCache([Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)])
+
+
+def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
+    """Raise unless `cache` is one that a backend with these settings can use."""
+    checks.instance("cache", cache, PagedKVCache)
+    if cache._form != (page_size, spec.num_kv_heads, spec.head_dim, spec.value_dim, spec.kv_dtype, device):
+        dtypes = (spec.kv_dtype, torch.uint8) if spec.kv_dtype in checks.FP8 else (spec.kv_dtype,)
+        shape = ("pages", page_size, spec.num_kv_heads)
+        checks.tensor("cache.key(0)", cache.key(0), (*shape, spec.head_dim), dtypes, device)
+        checks.tensor("cache.value(0)", cache.value(0), (*shape, spec.value_dim), dtypes, device)
+
+
+def _check_layer(index: int, layer: Layer, first: Layer) -> None:
+    storage = (*checks.FLOATS, *checks.FP8, torch.uint8)
+    checks.tensor("keys[0]", first.keys, ["pages", "page_size", "kv_heads", "head_dim"], storage, None)
+    checks.integer("the number of pages", len(first.keys))
+    dtype, device = first.keys.dtype, first.keys.device
+    checks.tensor("values[0]", first.values, [*first.keys.shape[:3], "value_dim"], [dtype], device)
+    for name, pages, like in (("keys", layer.keys, first.keys), ("values", layer.values, first.values)):
+        checks.tensor(f"{name}[{index}]", pages, like.shape, [dtype], device)
+        checks.dense(f"{name}[{index}]", pages)
+        checks.writable(f"{name}[{index}]", pages)
+    for name, scale in (("k_scales", layer.k_scale), ("v_scales", layer.v_scale)):
+        if scale is not None:
+            if dtype.itemsize != 1:
+                raise ValueError(f"{name} is for an fp8 cache, got a cache of {dtype}")
+            checks.instance(f"{name}[{index}]", scale, torch.Tensor)
+            shape = [1] * scale.ndim if scale.numel() == 1 else [first.keys.shape[2]]
+            checks.tensor(f"{name}[{index}]", scale, shape, [torch.float32], device)

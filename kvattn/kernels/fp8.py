@@ -1,0 +1,41 @@
+"""fp8 as bytes. Integer arithmetic serves every GPU, those with no fp8 instructions too."""
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.views import Pages
+
+
+@triton.jit
+def scale_of(pages: Pages, head: tl.tensor) -> tl.tensor:
+    return tl.load(pages.scale + head * pages.scale_stride)
+
+
+@triton.jit
+def narrow(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """float32 to bytes: to nearest even, saturating, and keeping NaN."""
+    MANTISSA: tl.constexpr = 3 if FORMAT == "e4m3" else 2
+    BIAS: tl.constexpr = 7 if FORMAT == "e4m3" else 15
+    LARGEST: tl.constexpr = 448.0 if FORMAT == "e4m3" else 57344.0
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    size = tl.minimum(tl.abs(x), LARGEST)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA)
+    # Adding 2^23 makes the adder round to a whole number of subnormal steps.
+    subnormal = (size * (1 << (BIAS - 1 + MANTISSA)) + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
+    return (tl.where(x != x, 0x7F, code) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def widen(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Bytes to float16, exactly. GPUs convert to that much faster than to bfloat16."""
+    if V.fp8 == "e5m2":
+        half = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif V.native_e4m3:
+        half = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        size = (codes & 0x7F).to(tl.uint16)
+        bits = tl.where(size == 0x7F, 0x7E00, size << 7).to(tl.uint16) | ((codes & 0x80).to(tl.uint16) << 8)
+        half = bits.to(tl.float16, bitcast=True) * 256.0  # the two exponent biases differ by 8
+    return half

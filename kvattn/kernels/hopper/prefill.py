@@ -1,0 +1,75 @@
+"""Ragged, paged prefill for Hopper: a persistent grid, each program one producer warp and two consumers."""
+
+import math
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kvattn.kernels import tuning
+from kvattn.kernels.attention import Inputs
+from kvattn.kernels.gpu import Gpu
+from kvattn.kernels.hopper.consumer import ROWS, consume
+from kvattn.kernels.hopper.job import JOB_WORDS, Channels
+from kvattn.kernels.hopper.producer import produce
+from kvattn.kernels.hopper.ring import make_ring
+from kvattn.kernels.launch import Descriptor, Options, await_inputs, launch
+from kvattn.kernels.records import Schedule
+from kvattn.kernels.variant import Tile, Variant
+from kvattn.kernels.views import Matrix, Pages, Result
+
+_LAYOUTS = {rank: gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank) for rank in (3, 4)}
+# 168 registers a thread fill the processor. The producer then gives up all but 40 to the consumers.
+_OPTIONS = Options(num_warps=4, maxnreg=168)
+
+
+class _TensorMap(TensorDescriptor, Descriptor):  # type: ignore[misc]
+    """Skips Triton's checks, which cost more than the launch. The provider has made them."""
+
+    def __post_init__(self) -> None:
+        self.kind = (self.base.dtype, *self.block_shape)
+
+    def typed(self) -> Any:
+        return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
+
+
+def prefill(gpu: Gpu, v: Variant, heads: int, most_items: int, inputs: Inputs, result: Result) -> None:
+    """`heads` is the number of query heads in an item."""
+    tile = Tile(tuning.ITEM_ROWS, heads, keys=64 if v.head_dim > 128 else 128)  # four tiles and q fill shared memory
+    q: torch.Tensor = inputs.q.data
+    q_map = _TensorMap(q, q.shape, q.stride(), [ROWS.value // heads, heads, v.head_dim], _LAYOUTS[3])
+    k_map, v_map = (_map_pages(pages, v, tile) for pages in inputs.cache)
+    grid = (min(gpu.processors, most_items), 1, 1)
+    launch(_hopper_prefill, gpu, grid, _OPTIONS, q_map, k_map, v_map, inputs.table, inputs.schedule, inputs.scoring.scale, result, v, tile)
+
+
+def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:
+    """Four axes take any strides, K and V side by side among them, and make a bad page id a miss."""
+    shape = [pages.count, v.kv_heads, v.page_size, v.head_dim]
+    strides = [pages.page_stride or 8, pages.head_stride or 8, pages.row_stride, 1]  # an axis of size 1 may have 0
+    return _TensorMap(pages.data, shape, strides, [1, 1, math.gcd(v.page_size, tile.keys), v.head_dim], _LAYOUTS[4])
+
+
+@gluon.jit
+def _hopper_prefill(
+    q_map: tma.tensor_descriptor, k_map: tma.tensor_descriptor, v_map: tma.tensor_descriptor, table: Matrix, schedule: Schedule, scale: float, result: Result, V: gl.constexpr, T: gl.constexpr
+) -> None:
+    q_tiles = gl.allocate_shared_memory(q_map.dtype, [2, ROWS // T.heads, T.heads, V.head_dim], q_map.layout)
+    k_tiles = gl.allocate_shared_memory(k_map.dtype, [2, 1, 1, T.keys, V.head_dim], k_map.layout)
+    v_tiles = gl.allocate_shared_memory(v_map.dtype, [2, 1, 1, T.keys, V.head_dim], v_map.layout)
+    jobs = gl.allocate_shared_memory(gl.int32, [2, JOB_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    channels = Channels(make_ring(q_tiles, 1), make_ring(k_tiles, 2), make_ring(v_tiles, 2), jobs)
+    fence_async_shared()
+    await_inputs(V.overlap)
+    gl.warp_specialize(
+        [
+            (consume, (channels, result, schedule, scale, gl.constexpr(0), V, T)),
+            (consume, (channels, result, schedule, scale, gl.constexpr(1), V, T)),
+            (produce, (channels, (q_map, k_map, v_map), table, schedule, V, T)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

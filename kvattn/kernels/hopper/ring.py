@@ -1,0 +1,46 @@
+"""A ring of two shared-memory tiles, filled by one warp and read by others.
+
+The n-th use of a ring takes slot `n % 2`. Its reader waits on `full` with parity `(n // 2) % 2`. Its
+writer waits on `empty` with the opposite parity, which a fresh barrier passes at once.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+class Ring(NamedTuple):
+    tiles: Any
+    full: Any
+    empty: Any
+
+
+@gluon.jit
+def make_ring(tiles: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
+    full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(2):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count=READERS)
+    return Ring(tiles, full, empty)
+
+
+@gluon.jit
+def reserve(ring: Ring, n: gl.tensor) -> tuple[Any, Any]:
+    """Wait until use `n` may be written. Return its tile, and the barrier that announces it."""
+    mbarrier.wait(ring.empty.index(n & 1), (n >> 1 & 1) ^ 1)
+    return ring.tiles.index(n & 1), ring.full.index(n & 1)
+
+
+@gluon.jit
+def acquire(ring: Ring, n: gl.tensor) -> Any:
+    """Wait until use `n` has been written. Return its tile."""
+    mbarrier.wait(ring.full.index(n & 1), n >> 1 & 1)
+    return ring.tiles.index(n & 1)
+
+
+@gluon.jit
+def release(ring: Ring, n: gl.tensor) -> None:
+    mbarrier.arrive(ring.empty.index(n & 1))

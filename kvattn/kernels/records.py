@@ -1,0 +1,112 @@
+"""The layout of a schedule: one int32 tensor that `schedule.py` fills and every other kernel reads.
+
+After a header come three tables of eight-word records. Each record begins with a `Request`:
+
+- live: the requests that have new tokens, in order, each with the partial results it needs merged.
+- long: the requests for the prefill kernel, costliest first, each with its range of work items.
+- pieces: the decode kernel's work, each a range of one request's keys.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.views import Pointer
+
+HEADER_WORDS = tl.constexpr(16)
+RECORD_WORDS = tl.constexpr(8)
+
+# Words of the header.
+TOKENS = tl.constexpr(0)
+LIVE_COUNT = tl.constexpr(1)
+LONG_COUNT = tl.constexpr(2)
+ITEM_COUNT = tl.constexpr(3)
+LEFT = tl.constexpr(4)  # the row at position p sees keys p - left to p + right
+RIGHT = tl.constexpr(5)
+HAS_MASK = tl.constexpr(6)
+HAS_SLOTS = tl.constexpr(7)
+HAS_POSITIONS = tl.constexpr(8)
+BROKEN = tl.constexpr(9)  # query_start makes no sense, so there is no work and the output is NaN
+TICKET = tl.constexpr(10)  # a persistent kernel's next item; 0 between launches
+
+# The tables.
+LIVE = tl.constexpr(0)
+LONG = tl.constexpr(1)
+PIECES = tl.constexpr(2)
+
+NONE = tl.constexpr(-1)  # as a part, a next piece, or the part count of a request whose lengths make no sense
+
+
+class Schedule(NamedTuple):
+    data: Pointer
+    capacity: int  # records in each of the first two tables
+
+
+class Request(NamedTuple):
+    index: tl.tensor  # type: ignore[assignment]
+    first_token: tl.tensor
+    q_len: tl.tensor
+    kv_len: tl.tensor
+
+
+class Item(NamedTuple):
+    """Prefill work: some consecutive new tokens of one request, for a pack of query heads."""
+
+    request: Request
+    start: tl.tensor  # among the request's new tokens
+    pack: tl.tensor
+
+
+@triton.jit
+def header(schedule: Schedule, WORD: tl.constexpr) -> tl.tensor:
+    return tl.load(schedule.data + WORD)
+
+
+@triton.jit
+def record(schedule: Schedule, TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    return schedule.data + HEADER_WORDS + (TABLE * schedule.capacity + index) * RECORD_WORDS
+
+
+@triton.jit
+def read_request(at: tl.tensor) -> Request:
+    return Request(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+
+
+@triton.jit
+def read_details(at: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    return tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7)
+
+
+@triton.jit
+def write_record(at: tl.tensor, request: Request, details: tl.tuple, live: tl.tensor) -> None:
+    for word in tl.static_range(4):
+        tl.store(at + word, request[word], live)
+        tl.store(at + 4 + word, details[word], live)
+
+
+@triton.jit
+def search(schedule: Schedule, TABLE: tl.constexpr, WORD: tl.constexpr, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """The last of a table's `count` records whose `WORD` is at most `value`."""
+    low = count * 0
+    while count - low > 1:
+        middle = (low + count) >> 1
+        reached = tl.load(record(schedule, TABLE, middle) + WORD) <= value
+        low = tl.where(reached, middle, low)
+        count = tl.where(reached, count, middle)
+    return record(schedule, TABLE, low)
+
+
+@triton.jit
+def find_item(schedule: Schedule, number: tl.tensor, PACKS: tl.constexpr, ITEM_TOKENS: tl.constexpr) -> Item:
+    """A request's items go by sections of heads whose keys fit in L2, and there from its last token back.
+
+    Under a causal rule that is costliest first, so the launch ends on small items.
+    """
+    at = search(schedule, LONG, 4, header(schedule, LONG_COUNT), number)
+    first_item, tiles, section, _ = read_details(at)
+    number -= first_item
+    first_pack = number // (section * tiles) * section
+    number -= first_pack * tiles
+    width = tl.minimum(section, PACKS - first_pack)
+    return Item(read_request(at), (tiles - 1 - number // width) * ITEM_TOKENS, first_pack + number % width)

@@ -1,0 +1,77 @@
+"""The online softmax (arXiv 1805.02867), in base 2. The Triton and the Gluon kernels share it.
+
+A row's state is an `offset` and a `total`: its denominator so far is `total * 2^offset`. Scores stay
+unscaled for as long as possible. `unit` converts them to base-2 logits, inside one fused multiply-add.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+NEVER = tl.constexpr(float("-inf"))
+
+# A fused `score * unit - offset` keeps the rounding error of `offset`. Past this size that error exceeds 1,
+# and could soon overflow the exponential. There `unit` gives way to a power of two, whose products are
+# exact. Neighbouring float32 scores are then over a logit apart, so no meaningful weight changes.
+_HUGE = tl.constexpr(2.0**24)
+
+
+@triton.jit
+def cap_scores(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
+    """`tanh(scores * scale / CAP)`. The GPU's own tanh is too coarse once multiplied by the cap."""
+    tanh = 1.0 - 2.0 / (tl.exp2(scores * (scale * (2.0 * LOG2_E / CAP))) + 1.0)
+    if PRECISE or CAP > 256.0:  # near 0 that subtraction cancels, which a large cap would magnify
+        x = scores * (scale / CAP)
+        square = x * x
+        series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0)))
+        tanh = tl.where(square < 0.04, series, tanh)
+    return tanh
+
+
+@triton.jit
+def update(
+    scores: tl.tensor, unit: tl.tensor, offset: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in `[rows, keys]`. Return the weights, the factor on what came before, and the new state."""
+    exact_unit = _round_up(unit)
+    top = tl.max(scores, 1)
+    new_offset = tl.maximum(offset, top * tl.where(tl.abs(top * unit) < _HUGE, unit, exact_unit))
+    base = or_zero(new_offset)
+    weights = tl.exp2(scores * tl.where(tl.abs(base) < _HUGE, unit, exact_unit)[:, None] - base[:, None])
+    fade = tl.exp2(offset - base)
+    return weights, fade, new_offset, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def settle(offset: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """After the last `update`: undo the change of unit, if there was one."""
+    return tl.where(tl.abs(offset) < _HUGE, offset, offset * (unit / _round_up(unit)))
+
+
+@triton.jit
+def finish(offset: tl.tensor, total: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises the weighted values, and the natural LSE. An empty row gives 0 and -inf."""
+    fade = 1.0
+    if sinks is not None:
+        # Dividing, where multiplying would do, keeps this from being fused into the subtraction below.
+        sink = tl.load(sinks + head) / LN_2
+        base = or_zero(tl.maximum(offset, sink))
+        fade = tl.exp2(offset - base)
+        total = total * fade + tl.exp2(sink - base)
+        offset = base
+    return tl.where(total == 0.0, 0.0, fade / total), (offset + tl.log2(total)) * LN_2
+
+
+@triton.jit
+def or_zero(offset: tl.tensor) -> tl.tensor:
+    """An offset that is safe to subtract from -inf."""
+    return tl.where(offset == NEVER, 0.0, offset)
+
+
+@triton.jit
+def _round_up(x: tl.tensor) -> tl.tensor:
+    """To a power of two."""
+    return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -1,0 +1,39 @@
+"""What one step of an engine looks like."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+Vector = torch.Tensor | Sequence[int]
+Matrix = torch.Tensor | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMetadata:
+    """The requests of one step, as lists or as int32/int64 tensors on the host or the device.
+
+    Attributes:
+        query_start: `[requests + 1]`. Request `r` has rows `query_start[r]:query_start[r + 1]` of q.
+        kv_lens: `[requests]`, counting the new tokens too.
+        block_table: `[requests, pages]`. Lists may be ragged. Unused entries may hold anything.
+        slot_mapping: `[tokens]`, `page * page_size + row` for each new token. A negative slot is
+            not stored. By default the new tokens are the last of their request.
+        positions: `[tokens]`, for rotary alone. By default, each token's place in its request.
+        max_query_len: An upper bound on any request's new tokens. It lets a plan skip launches.
+        max_kv_len: An upper bound on `kv_lens`.
+        causal: Overrides the spec's for this step.
+        mask: bool `[tokens, max_query_len]`. Row `t` says which of its request's new tokens token
+            `t` sees, in place of the causal rule. Cached tokens stay visible.
+    """
+
+    query_start: Vector
+    kv_lens: Vector
+    block_table: Matrix
+    _: KW_ONLY
+    slot_mapping: Vector | None = None
+    positions: Vector | None = None
+    max_query_len: int | None = None
+    max_kv_len: int | None = None
+    causal: bool | None = None
+    mask: Matrix | None = None

@@ -1,0 +1,74 @@
+"""What the backend asks of a provider. Every argument has been checked by the time it gets here."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+
+from kvattn.cache.paged import Layer
+from kvattn.rotary import Turns
+from kvattn.spec import AttentionSpec
+from kvattn.step import Limits, Step
+
+Work = TypeVar("Work")
+
+
+class Call(NamedTuple):
+    """The tensors of one call to attention."""
+
+    q: torch.Tensor  # [tokens, q_heads, head_dim], already rotated
+    out: torch.Tensor  # [tokens, q_heads, value_dim]
+    lse: torch.Tensor | None  # float32 [tokens, q_heads]
+    sinks: torch.Tensor | None  # float32 [q_heads]
+    slopes: torch.Tensor | None  # float32 [q_heads]
+
+
+class Provider(ABC, Generic[Work]):
+    """Runs plans for one spec on one device. `Work` is whatever it keeps in a plan."""
+
+    name: ClassVar[str]
+    needs_aligned_cache = False
+
+    def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
+        self.spec, self.page_size, self.device = spec, page_size, device
+        self.turns = spec.rotary and Turns.of(spec.rotary, spec.head_dim, device)
+
+    @abstractmethod
+    def reserve(self, limits: Limits) -> Work:
+        """Allocate a static plan's work, for `plan` to fill."""
+
+    @abstractmethod
+    def plan(self, step: Step, reserved: Work | None) -> Work:
+        """Do what is the same for every layer, in `reserved` if given."""
+
+    @abstractmethod
+    def prepare(
+        self,
+        step: Step,
+        work: Work,
+        layer: Layer,
+        q: torch.Tensor | None,
+        kv: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> torch.Tensor | None:
+        """Rotate and store the new keys and values, if given. Return `q` rotated, if given."""
+
+    @abstractmethod
+    def store(
+        self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
+    ) -> None:
+        """Rotate and store one token per slot, with no plan."""
+
+    @abstractmethod
+    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+        """Fill every row of `call.out` and `call.lse`."""
+
+    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:  # noqa: B027
+        """Raise ValueError, before anything is written, if `attend` would not serve these options."""
+
+    def explain(self, layer: Layer | None) -> dict[str, str]:
+        """Who serves each operation."""
+        return dict.fromkeys(("write", "decode", "prefill"), self.name)
+
+    def query_lens_to_warm(self) -> tuple[int, ...]:
+        """Bounds on `max_query_len` that between them reach every kernel."""
+        return (1,)

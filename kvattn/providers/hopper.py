@@ -1,0 +1,76 @@
+"""The Triton provider, with prefill on the Gluon kernel for Hopper."""
+
+import warnings
+
+import torch
+import triton
+
+from kvattn.cache.paged import Layer
+from kvattn.kernels import gpu
+from kvattn.kernels.attention import Inputs
+from kvattn.kernels.views import Result
+from kvattn.providers.triton import TritonProvider
+from kvattn.spec import AttentionSpec
+
+_HEAD_SIZES = (64, 128, 256)
+
+
+def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str | None:
+    """Why the Gluon kernel cannot serve these layers, if it cannot."""
+    card = gpu.find(device)
+    if (card.backend, card.arch) != ("cuda", 90):
+        name = {"cuda": f"sm_{card.arch}", "interpreter": "Triton's interpreter"}.get(card.backend, card.arch)
+        return f"its kernel is for sm_90, and this is {name}"
+    if spec.dtype == torch.float32 or spec.kv_dtype != spec.dtype:
+        return f"its kernel takes a bfloat16 or float16 cache, and this is {spec.kv_dtype}"
+    if spec.head_dim not in _HEAD_SIZES or spec.value_dim != spec.head_dim:
+        return f"its kernel takes keys and values both of size 64, 128 or 256, got {spec.head_dim} and {spec.value_dim}"
+    if page_size % 16:
+        return f"its kernel takes pages that are a multiple of 16 tokens, got {page_size}"
+    return None
+
+
+def _declines(aligned: bool, alibi: bool, mask: bool) -> str | None:
+    """Why the Gluon kernel cannot serve one call, if it cannot."""
+    if not aligned:
+        return "TMA needs a cache whose rows start on 16-byte boundaries"
+    if alibi:
+        return "the Gluon kernel has no ALiBi"
+    return "the Gluon kernel has no tree masks" if mask else None
+
+
+class HopperProvider(TritonProvider):
+    """If `strict`, refuses a call that the Gluon kernel cannot serve. If not, passes it to Triton."""
+
+    name = "hopper"
+
+    def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
+        super().__init__(spec, page_size, device)
+        self._strict = self.needs_aligned_cache = strict
+        self._failure: str | None = None
+
+    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
+        if self._strict and (reason := _declines(layer.aligned, alibi, mask)):
+            raise ValueError(f"provider 'hopper' cannot serve this call, though 'auto' can: {reason}")
+
+    def explain(self, layer: Layer | None) -> dict[str, str]:
+        served = {"write": "triton", "decode": "triton"}
+        aligned = layer is None or layer.aligned
+        for operation, alibi, mask in (("", False, False), (" with ALiBi", True, False), (" with a mask", False, True)):
+            reason = self._failure or _declines(aligned, alibi, mask)
+            served[f"prefill{operation}"] = f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
+        return served
+
+    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
+        scoring = inputs.scoring
+        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, scoring.mask is not None)):
+            try:
+                from kvattn.kernels.hopper.prefill import prefill
+
+                return prefill(self.gpu, self.variant, self._prefill.tile.heads, most_items, inputs, result)
+            except Exception as error:  # Gluon's API moves between releases, and can fail in any way
+                if self._strict or gpu.TRITON_VERSION <= gpu.NEWEST_TESTED_TRITON:
+                    raise
+                self._failure = f"the Gluon kernel does not compile on Triton {triton.__version__}: {type(error).__name__}"
+                warnings.warn(f"kvattn is using its slower Triton prefill, because {self._failure}", stacklevel=2)
+        return super()._run_prefill(most_items, inputs, result)

@@ -1,0 +1,46 @@
+"""Reads and writes the cache by slot, in shapes that never depend on the slots' values."""
+
+import torch
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # fp8 has no indexed copy, and integers keep every bit
+
+
+def slots_of(table: torch.Tensor, requests: torch.Tensor | int, keys: torch.Tensor, page_size: int) -> torch.Tensor:
+    """The slot of each key position; negative where there is none."""
+    columns = keys // page_size
+    if not table.numel():
+        return torch.full_like(keys, -1)
+    pages = table[requests, columns.clamp(0, table.shape[1] - 1)].long()
+    return (pages * page_size + keys % page_size).where((keys >= 0) & (columns < table.shape[1]), -1)
+
+
+def load(pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor) -> torch.Tensor:
+    """Slots `[batch, keys]` as float32 `[batch, kv_heads, keys, dim]`; zeros for a slot outside the cache."""
+    page_size = pages.shape[1]
+    inside = (slots >= 0) & (slots < len(pages) * page_size)
+    slots = slots.where(inside, 0)
+    rows = pages.view(_BITS[dtype.itemsize])[slots // page_size, slots % page_size]
+    rows = rows.masked_fill_(~inside[..., None, None], 0).view(dtype).float()
+    return (rows if scale is None else rows.mul_(scale.reshape(-1, 1))).transpose(1, 2)
+
+
+def store(
+    pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor, rows: torch.Tensor
+) -> None:
+    """Store `[tokens, kv_heads, dim]`, leaving out the tokens whose slot is outside the cache."""
+    if not len(slots):
+        return
+    if dtype.itemsize == 1:
+        largest = torch.finfo(dtype).max
+        rows = (rows.float() if scale is None else rows.float() / scale.reshape(-1, 1)).clamp(-largest, largest)
+    bits, page_size = _BITS[dtype.itemsize], pages.shape[1]
+    pages, rows = pages.view(bits), rows.to(dtype).view(bits)
+    inside = (slots >= 0) & (slots < len(pages) * page_size)
+    if pages.is_cpu:
+        slots, rows = slots[inside], rows[inside]
+    else:
+        # Selecting would wait for the device. A token that is left out repeats one that is stored
+        # instead, or, if none is, rewrites slot 0 with what it holds.
+        source = torch.arange(len(slots), device=slots.device).where(inside, inside.int().argmax())
+        slots, rows = slots.where(inside, 0)[source], rows[source].where(inside.any(), pages[0, 0])
+    pages[slots // page_size, slots % page_size] = rows

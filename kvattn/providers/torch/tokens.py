@@ -1,0 +1,77 @@
+"""Works out, on the device and without waiting for it, where each row of a step belongs."""
+
+from typing import NamedTuple
+
+import torch
+
+from kvattn.providers.torch.paging import slots_of
+from kvattn.step import DERIVED, Step
+
+
+class Work(NamedTuple):
+    """What a plan copies. A replayed graph must find all that varies between steps on the device."""
+
+    query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
+    kv_lens: torch.Tensor  # int64 [capacity]
+    settings: torch.Tensor  # int64, as unpacked in `locate`
+    static: bool
+
+    @classmethod
+    def empty(cls, requests: int, device: torch.device, static: bool) -> "Work":
+        sizes = [max(requests, 1) + 1, max(requests, 1), 7]
+        return cls(*torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes), static=static)  # type: ignore[call-arg, misc]
+
+    def fill(self, step: Step) -> None:
+        requests = len(step.kv_lens)
+        self.query_start[:requests] = step.query_start[:-1]
+        self.query_start[requests:] = step.query_start[-1:]
+        self.kv_lens[:requests] = step.kv_lens
+        values = (
+            step.right,
+            step.mask is not None,
+            step.slot_count != DERIVED,
+            step.position_count != DERIVED,
+            step.max_tokens,
+            step.max_query_len,
+            step.max_kv_len,
+        )
+        for setting, value in zip(self.settings, values, strict=True):
+            setting.fill_(value)
+
+
+class Tokens(NamedTuple):
+    """One entry for each row of q, but for the two scalars at the end."""
+
+    request: torch.Tensor
+    position: torch.Tensor  # among the request's keys
+    prefix: torch.Tensor  # how many of those keys are not new
+    kv_len: torch.Tensor
+    slot: torch.Tensor
+    rotary_position: torch.Tensor
+    padding: torch.Tensor  # past the last request
+    broken: torch.Tensor  # the metadata contradicts itself or its bounds, so the output is NaN
+    right: torch.Tensor
+    masked: torch.Tensor
+
+
+def locate(step: Step, work: Work, rows: int, page_size: int) -> Tokens:
+    right, masked, slots_given, positions_given, max_tokens, max_query_len, max_kv_len = work.settings
+    starts, index = work.query_start, torch.arange(rows, device=work.kv_lens.device)
+    request = torch.searchsorted(starts[1:], index, right=True).clamp(max=len(work.kv_lens) - 1)
+    q_len, kv_len = starts.diff()[request], work.kv_lens[request]
+    position = kv_len - q_len + index - starts[request]
+    padding = index >= starts[-1]
+    disordered = (starts[0] != 0) | (starts.diff() < 0).any() | (starts[-1] > max_tokens)
+    broken = disordered | (~padding & ((kv_len < 0) | (kv_len > max_kv_len) | (q_len > max_query_len)))
+
+    slot = _given(step.slots, slots_given, slots_of(step.block_table, request, position, page_size))
+    rotary_position = _given(step.positions, positions_given, position)
+    slot = slot.where(~(padding | broken), -1)
+    broken = broken | (starts[-1] > rows) | ((masked != 0) & (step.mask is None))
+    return Tokens(request, position, kv_len - q_len, kv_len, slot, rotary_position, padding, broken, right, masked != 0)
+
+
+def _given(values: torch.Tensor | None, given: torch.Tensor, derived: torch.Tensor) -> torch.Tensor:
+    if values is None:
+        return derived
+    return torch.cat([values[: len(derived)], derived[len(values) :]]).where(given != 0, derived)

@@ -1,0 +1,148 @@
+"""Runs a plan with the portable Triton kernels."""
+
+from typing import NamedTuple
+
+import torch
+
+from kvattn import checks
+from kvattn.cache.paged import Layer
+from kvattn.kernels import gpu, schedule, tuning
+from kvattn.kernels.attention import Inputs
+from kvattn.kernels.decode import Parts, decode
+from kvattn.kernels.merge import merge
+from kvattn.kernels.prefill import prefill
+from kvattn.kernels.records import Schedule
+from kvattn.kernels.rotary import Pairing, Rotation
+from kvattn.kernels.variant import Variant
+from kvattn.kernels.views import Cache, Matrix, Pages, Result, Rows, Scoring
+from kvattn.kernels.write import Entries, Places, Queries, write
+from kvattn.providers.base import Call, Provider
+from kvattn.spec import AttentionSpec
+from kvattn.step import DERIVED, Limits, Step
+
+
+class Work(NamedTuple):
+    schedule: Schedule
+    parts: Parts
+    # The shortest and the longest query, and the longest that the decode kernel takes. None if the
+    # lengths are on the device, or if a graph may replay this plan with others.
+    exact: tuple[int, int, int] | None = None
+
+
+class TritonProvider(Provider[Work]):
+    name = "triton"
+
+    def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
+        super().__init__(spec, page_size, device)
+        self.gpu = gpu.find(device)
+        self.variant = Variant.of(
+            self.gpu,
+            (spec.num_q_heads, spec.num_kv_heads),
+            (spec.head_dim, spec.value_dim),
+            (spec.dtype, spec.kv_dtype),
+            page_size,
+            spec.soft_cap,
+            spec.window is not None,
+        )
+        self.policy = tuning.policy(self.variant, self.gpu, spec.batch_invariant)
+        self._decode = [tuning.decode(self.variant, self.gpu, length) for length in (1, self.policy.short_len)]
+        self._prefill = tuning.prefill(self.variant, self.gpu)
+        turns = self.turns
+        self._rotary = turns and (Rotation(turns.steps, float(turns.gain)), Pairing(len(turns.steps), turns.interleaved))
+        # Stand-ins for tensors that are absent and will not be read, so that they need no kernel of their own.
+        self._no_places = torch.zeros(1, dtype=torch.int64, device=device)
+        self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
+
+    def reserve(self, limits: Limits) -> Work:
+        return self._allocate(limits.requests, min(limits.query_len, self.policy.short_len))
+
+    def plan(self, step: Step, reserved: Work | None) -> Work:
+        requests, work = step.kv_lens.shape[0], reserved
+        if work is None:
+            exact = None
+            if step.lengths is not None:
+                q_lens = set(step.lengths.q_lens.tolist()) - {0} or {1}
+                short_lens = [length for length in q_lens if length <= self.policy.short_len]
+                exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
+            work = self._allocate(requests, exact[2] if exact else min(step.max_query_len, self.policy.short_len), exact)
+        batch = schedule.Batch(
+            step.query_start,
+            step.kv_lens,
+            requests,
+            step.max_tokens,
+            step.max_query_len,
+            step.max_kv_len,
+            step.left,
+            step.right,
+            int(step.mask is not None),
+            int(step.slot_count != DERIVED),
+            int(step.position_count != DERIVED),
+        )
+        schedule.fill(self.gpu, work.schedule, batch, self.policy)
+        return work
+
+    def prepare(
+        self,
+        step: Step,
+        work: Work,
+        layer: Layer,
+        q: torch.Tensor | None,
+        kv: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> torch.Tensor | None:
+        queries = None if q is None else Queries(Rows.of(q), Rows.of(q.new_empty(q.shape)))
+        entries = self._entries(layer, kv) if kv else None
+        tokens = entries.k.tokens if entries else queries.source.tokens if queries else 0
+        places = Places(self._given(step.slots), self._given(step.positions), work.schedule, Matrix.of(step.block_table))
+        write(self.gpu, self.variant, tokens, places, self._rotary, queries, entries)
+        return queries.rotated.data if queries else None
+
+    def store(
+        self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
+    ) -> None:
+        places = Places(slots, self._given(positions))
+        write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, self._entries(layer, kv))
+
+    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+        tokens, short_len = call.q.shape[0], self.policy.short_len
+        if not tokens:
+            return
+        scoring = Scoring(float(self.spec.scale), call.slopes, None if step.mask is None else Matrix.of(step.mask))
+        inputs = Inputs(Rows.of(call.q), self._cache(layer), Matrix.of(step.block_table), scoring, work.schedule)
+        result = Result(Rows.of(call.out), call.lse, call.sinks)
+        bound = min(step.max_query_len, tokens)
+        shortest, longest, longest_short = work.exact or (1, bound, min(bound, short_len))
+
+        if longest > short_len:
+            # Each long request can add one partly filled tile.
+            tiles = tokens // self.policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
+            self._run_prefill(tiles * self.policy.item_packs, inputs, result)
+        if shortest <= short_len:
+            low, tall = self._decode
+            settings = low if longest_short * low.tile.heads <= low.tile.rows else tall
+            decode(self.gpu, self.variant, settings, self.policy.workers, inputs, result, work.parts)
+        if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
+            merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
+        if result.out.data is not call.out:
+            call.out.copy_(result.out.data)
+
+    def query_lens_to_warm(self) -> tuple[int, ...]:
+        return 1, self.policy.short_len + 1
+
+    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
+        prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result)
+
+    def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
+        parts = Parts.allocate(schedule.most_parts(requests, self.policy), short_len, self.variant, self.device)
+        return Work(schedule.allocate(requests, self.policy, self.device), parts, exact)
+
+    def _cache(self, layer: Layer) -> Cache:
+        return Cache(
+            Pages.of(layer.keys, self._unit_scale if layer.k_scale is None else layer.k_scale, layer.aligned),
+            Pages.of(layer.values, self._unit_scale if layer.v_scale is None else layer.v_scale, layer.aligned),
+        )
+
+    def _entries(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> Entries:
+        return Entries(Rows.of(kv[0]), Rows.of(kv[1]), self._cache(layer))
+
+    def _given(self, values: torch.Tensor | None) -> torch.Tensor:
+        return self._no_places if values is None else values

@@ -1,0 +1,100 @@
+"""What a group of like attention layers computes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvattn import checks
+from kvattn.hf_config import spec_arguments
+from kvattn.rotary import Rotary, frequencies
+
+
+class _DefaultScale(float):
+    """Marks a derived scale, so that `dataclasses.replace(spec, head_dim=...)` derives it anew."""
+
+
+@dataclass(frozen=True, init=False)
+class AttentionSpec:
+    """Describes a group of like layers. A model with two kinds of layer uses two specs.
+
+    Args:
+        dtype: Of queries, new keys and values, and outputs.
+        value_dim: Defaults to `head_dim`.
+        kv_dtype: Of the cache: `dtype` (the default), `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        scale: Multiplies `q . k`. Defaults to `head_dim ** -0.5`.
+        window: A row at position `p` sees key `j` only if `|j - p| < window`.
+        soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
+        batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
+    """
+
+    num_q_heads: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    value_dim: int
+    kv_dtype: torch.dtype
+    scale: float
+    causal: bool
+    window: int | None
+    soft_cap: float | None
+    rotary: Rotary | None
+    batch_invariant: bool
+
+    def __init__(
+        self,
+        num_q_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        *,
+        value_dim: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        scale: float | None = None,
+        causal: bool = True,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        rotary: Rotary | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        num_q_heads = checks.integer("num_q_heads", num_q_heads, 1, checks.MAX_HEADS)
+        num_kv_heads = checks.integer("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
+        if num_q_heads % num_kv_heads:
+            raise ValueError(f"num_q_heads must be a multiple of num_kv_heads ({num_kv_heads}), got {num_q_heads}")
+        head_dim = checks.integer("head_dim", head_dim, 1, checks.MAX_HEAD_DIM)
+        value_dim = head_dim if value_dim is None else value_dim
+        kv_dtype = dtype if kv_dtype is None else kv_dtype
+        checks.dtype("dtype", dtype, checks.FLOATS)
+        checks.dtype("kv_dtype", kv_dtype, (dtype, *checks.FP8))
+        checks.instance("causal", causal, bool)
+        checks.instance("batch_invariant", batch_invariant, bool)
+        if scale is None or isinstance(scale, _DefaultScale):
+            scale = _DefaultScale(head_dim**-0.5)
+        else:
+            scale = checks.positive("scale", scale)
+        if rotary is not None:
+            checks.instance("rotary", rotary, Rotary)
+            frequencies(rotary, head_dim)  # raises if it does not fit this head size
+        vars(self).update(
+            num_q_heads=num_q_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            value_dim=checks.integer("value_dim", value_dim, 1, checks.MAX_HEAD_DIM),
+            kv_dtype=kv_dtype,
+            scale=scale,
+            causal=causal,
+            window=None if window is None else checks.integer("window", window),
+            soft_cap=None if soft_cap is None else checks.positive("soft_cap", soft_cap),
+            rotary=rotary,
+            batch_invariant=batch_invariant,
+        )
+
+    @classmethod
+    def from_hf_config(cls, config: Any, layer: int = 0, *, max_positions: int | None = None, **overrides: Any) -> "AttentionSpec":
+        """The spec of one layer of a Hugging Face model, from its config object or `config.json` dict.
+
+        `overrides` replace arguments of the constructor: `dtype=torch.float16`, or `rotary=None`
+        for an engine that rotates q and k itself. `max_positions` replaces the config's context length.
+        """
+        return cls(**spec_arguments(config, layer, max_positions, overrides))

@@ -1,0 +1,49 @@
+"""Runs a tiny step down every path that serving can take, so that nothing is left to compile."""
+
+from itertools import product
+from typing import Any
+
+import torch
+
+from kvattn import checks
+from kvattn.cache.paged import Layer, PagedKVCache
+from kvattn.metadata import AttentionMetadata
+from kvattn.spec import AttentionSpec
+
+
+def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
+    """Warm `backend` for caches laid out as `like`, or as anything if that is None."""
+    for name, value in options.items():
+        checks.instance(name, value, bool)
+    spec, device = backend.spec, backend.device
+    shapes = [(spec.num_q_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim), (spec.num_kv_heads, spec.value_dim)]
+    per_head = torch.zeros(spec.num_q_heads, device=device)
+    layouts = {True, False} if like is None else {layer.aligned for layer in like._layers}
+    if like is None and backend._provider.needs_aligned_cache:
+        layouts = {True}
+
+    for aligned, tokens in product(layouts, backend._provider.query_lens_to_warm()):
+        cache = _stand_in(spec, backend.page_size, device, aligned)
+        q, k, v = (torch.zeros(tokens, *shape, dtype=spec.dtype, device=device) for shape in shapes)
+        backend.write(0, k, v, slot_mapping=[0], positions=[0] if spec.rotary else None, cache=cache)
+        for chosen in product(*({False, wanted} for wanted in options.values())):
+            use = dict(zip(options, chosen, strict=True))
+            mask = torch.ones(tokens, tokens, dtype=torch.bool) if use["mask"] else None
+            metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, mask=mask)
+            plan = backend.plan(metadata, out=backend.static_plan(1, tokens, 1))
+            call = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
+            backend.forward(0, q, k, v, plan, return_lse=use["return_lse"], cache=cache, **call)
+        backend.write(0, k, v, plan, cache=cache)
+        backend.attend(0, q, plan, cache=cache)
+
+
+def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned: bool) -> PagedKVCache:
+    """A cache of one page. Starting its rows one element late makes it unaligned."""
+    skip = 0 if aligned else 1
+    keys, values = (
+        torch.zeros(1, page_size, spec.num_kv_heads, -(-dim // 16) * 16 + skip, dtype=spec.kv_dtype, device=device)[
+            ..., skip : skip + dim
+        ]
+        for dim in (spec.head_dim, spec.value_dim)
+    )
+    return PagedKVCache([Layer.of(keys, values)])
