@@ -101,7 +101,11 @@ def _read(given: Any) -> _Config:
     family = config.get("model_type") or "llama"
     if family not in _FAMILIES:
         warnings.warn(f"model_type {family!r} is new to kvattn, so it is read as a Llama: check the spec", stacklevel=4)
-    return {**_FAMILIES.get(family, {}), **config, **{key: value for key, value in renamed.items() if not config.get(key)}}
+    return {
+        **_FAMILIES.get(family, {}),
+        **config,
+        **{key: value for key, value in renamed.items() if not config.get(key)},
+    }
 
 
 def _require(config: _Config, key: str) -> Any:
@@ -134,7 +138,9 @@ def _rotary(config: _Config, layer: int, kind: str, head_dim: int, max_positions
         rope = {"rope_theta": config["rope_local_base_freq"]}
     theta = rope.pop("rope_theta", None) or config.get("rope_theta")
     if theta is None and (config.get("model_type") or "llama") not in _FAMILIES:
-        raise ValueError(f"config has no rope_theta: pass rotary= for model_type {config['model_type']!r}, or rotary=None")
+        raise ValueError(
+            f"config has no rope_theta: pass rotary= for model_type {config['model_type']!r}, or rotary=None"
+        )
     dim = int(head_dim * (rope.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1))
 
     longest = _require(config, "max_position_embeddings")

@@ -91,7 +91,9 @@ class AttentionSpec:
         )
 
     @classmethod
-    def from_hf_config(cls, config: Any, layer: int = 0, *, max_positions: int | None = None, **overrides: Any) -> "AttentionSpec":
+    def from_hf_config(
+        cls, config: Any, layer: int = 0, *, max_positions: int | None = None, **overrides: Any
+    ) -> "AttentionSpec":
         """The spec of one layer of a Hugging Face model, from its config object or `config.json` dict.
 
         `overrides` replace arguments of the constructor: `dtype=torch.float16`, or `rotary=None`

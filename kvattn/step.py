@@ -97,6 +97,8 @@ def make_step(
     if query_start.host is not None:
         _check_query_start(query_start.host, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
         _check_token_arrays(query_start.host, slots, positions, mask)
+    if mask:
+        _check_mask_width(mask, metadata.max_query_len, query_start.host)
     if kv_lens.host is not None:
         _check_range("kv_lens", kv_lens.host, max_kv_len, "max_kv_len")
         _check_range("kv_lens", kv_lens.host, table.shape[1] * page_size, "what block_table's width holds")
@@ -166,8 +168,14 @@ def _check_token_arrays(starts: NDArray[Any], slots: Array | None, positions: Ar
     for name, array in (("slot_mapping", slots), ("positions", positions), ("mask", mask)):
         if array and array.shape[0] < starts[-1]:
             raise ValueError(f"{name} must cover {starts[-1]} tokens, got shape {list(array.shape)}")
-    if mask and mask.shape[1] < (longest := np.diff(starts).max(initial=0)):
-        raise ValueError(f"mask must have {longest} columns for the longest query, got shape {list(mask.shape)}")
+
+
+def _check_mask_width(mask: Array, max_query_len: int | None, starts: NDArray[Any] | None) -> None:
+    """A wider mask is refused too: it was probably meant to have a column for every key."""
+    if max_query_len is None and starts is not None:
+        max_query_len = int(np.diff(starts).max(initial=0))
+    if max_query_len and mask.shape[1] != max_query_len:
+        raise ValueError(f"mask must have max_query_len ({max_query_len}) columns, got shape {list(mask.shape)}")
 
 
 def _pages_in_use(table: NDArray[Any], lengths: Lengths, left: int, page_size: int) -> int:

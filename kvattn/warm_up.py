@@ -16,7 +16,11 @@ def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
     for name, value in options.items():
         checks.instance(name, value, bool)
     spec, device = backend.spec, backend.device
-    shapes = [(spec.num_q_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim), (spec.num_kv_heads, spec.value_dim)]
+    shapes = [
+        (spec.num_q_heads, spec.head_dim),
+        (spec.num_kv_heads, spec.head_dim),
+        (spec.num_kv_heads, spec.value_dim),
+    ]
     per_head = torch.zeros(spec.num_q_heads, device=device)
     layouts = {True, False} if like is None else {layer.aligned for layer in like._layers}
     if like is None and backend._provider.needs_aligned_cache:

@@ -34,7 +34,9 @@ def make_spec(heads=(4, 2), dim=64, dtype=BF16, **options):
 
 def make_backend(provider, spec=None, num_pages=8, page_size=16):
     spec = spec or make_spec()
-    return AttentionBackend(spec, num_layers=1, num_pages=num_pages, page_size=page_size, device=DEVICE, provider=provider)
+    return AttentionBackend(
+        spec, num_layers=1, num_pages=num_pages, page_size=page_size, device=DEVICE, provider=provider
+    )
 
 
 def resident(values, dtype=torch.int32):
@@ -125,8 +127,14 @@ class Batch:
         """The request's keys and values as the cache holds them, with zeros left of its window."""
         first, kv_len = self.first[request], self.requests[request][1]
         index = self.index(request, first, kv_len)
-        rows = [(pages.view(torch.uint8)[index].view(pages.dtype) if pages.itemsize == 1 else pages[index]) for pages in self.pages]
-        return [torch.nn.functional.pad(x.double() * scale, (0, 0, 0, 0, first, 0)) for x, scale in zip(rows, self.scales, strict=True)]
+        rows = [
+            (pages.view(torch.uint8)[index].view(pages.dtype) if pages.itemsize == 1 else pages[index])
+            for pages in self.pages
+        ]
+        return [
+            torch.nn.functional.pad(x.double() * scale, (0, 0, 0, 0, first, 0))
+            for x, scale in zip(rows, self.scales, strict=True)
+        ]
 
     def metadata(self, on_device=False, **options):
         arrays = [self.starts, [kv_len for _, kv_len in self.requests], self.table]
@@ -191,8 +199,17 @@ class Batch:
     def forward_and_check(self, *, on_device=False, out_plan=None, return_lse=True, mask=None, causal=None, **per_head):
         plan = self.backend.plan(self.metadata(on_device, mask=mask, causal=causal), out=out_plan)
         out = torch.full((*self.q.shape[:2], self.spec.value_dim), math.nan, dtype=self.spec.dtype, device=DEVICE)
-        result = self.backend.forward(0, self.q, self.k, self.v, plan, out=out, return_lse=return_lse, cache=self.cache, **per_head)
+        result = self.backend.forward(
+            0, self.q, self.k, self.v, plan, out=out, return_lse=return_lse, cache=self.cache, **per_head
+        )
         self.check_stored()
+        self.check(result, mask=mask, causal=causal, **per_head)
+        return result
+
+    def attend_and_check(self, *, on_device=False, mask=None, causal=None, **per_head):
+        """Skips the write kernel, which is most of the interpreter's time."""
+        plan = self.backend.plan(self.fill_new_tokens().metadata(on_device, mask=mask, causal=causal))
+        result = self.backend.attend(0, self.q, plan, return_lse=True, cache=self.cache, **per_head)
         self.check(result, mask=mask, causal=causal, **per_head)
         return result
 

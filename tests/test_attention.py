@@ -27,7 +27,7 @@ from tests.harness import (
 )
 
 ROTARY = Rotary(10000.0, 1 << 24)
-SHORT = MIXED if GPU else [(1, 150), (35, 70), (3, 20)]
+SHORT = MIXED if GPU else [(1, 150), (33, 70), (2, 20)]
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
@@ -48,7 +48,7 @@ def test_one_batch_mixes_prompts_chunks_drafts_and_decodes(provider, dtype):
     ids=["one long decode", "many decodes", "even decodes", "drafts", "one prompt", "many chunks"],
 )
 def test_work_is_dealt_correctly_for_any_batch(provider, requests):
-    make_batch(provider, requests).forward_and_check()
+    make_batch(provider, requests).attend_and_check()
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -65,7 +65,7 @@ def test_device_metadata_is_served_with_or_without_bounds(provider, as_if_on_dev
 
 @pytest.mark.parametrize("heads", [(1, 1), (3, 3), (6, 2), (16, 1), (32, 1)])
 def test_any_group_size(provider, heads):
-    make_batch(provider, SHORT, make_spec(heads)).forward_and_check()
+    make_batch(provider, SHORT, make_spec(heads)).attend_and_check()
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (20, 20), (192, 128), (32, 96), (256, 256)])
@@ -77,17 +77,17 @@ def test_any_head_size(provider, dim, value_dim):
 @pytest.mark.parametrize("causal", [True, False])
 def test_window_never_reads_what_lies_left_of_it(provider, window, causal):
     requests = MIXED if GPU else [(1, 333), (150, 290), (4, 150), (40, 40)]
-    make_batch(provider, requests, make_spec(window=window, causal=causal)).forward_and_check()
+    make_batch(provider, requests, make_spec(window=window, causal=causal)).attend_and_check()
 
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_metadata_overrides_the_spec_on_causality(provider, causal):
-    make_batch(provider, SHORT, make_spec(causal=not causal)).forward_and_check(causal=causal)
+    make_batch(provider, SHORT, make_spec(causal=not causal)).attend_and_check(causal=causal)
 
 
 @pytest.mark.parametrize("options", [{"soft_cap": 1.5}, {"soft_cap": 1e6}, {"scale": 0.31}], ids=str)
 def test_scale_and_soft_cap(provider, options):
-    make_batch(provider, SHORT, make_spec(**options)).forward_and_check()
+    make_batch(provider, SHORT, make_spec(**options)).attend_and_check()
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32, torch.float64])
@@ -95,13 +95,13 @@ def test_scale_and_soft_cap(provider, options):
 def test_sinks_and_slopes_in_any_float_dtype(provider, option, dtype):
     batch = make_batch(provider, SHORT, padding=1)
     values = per_head(batch.spec)[option == "alibi_slopes"].to(dtype).repeat_interleave(2)[::2]
-    batch.forward_and_check(**{option: values})
+    batch.attend_and_check(**{option: values})
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_tree_mask_replaces_the_causal_rule_among_new_tokens(provider, as_if_on_device, on_device):
     batch = make_batch(provider)
-    batch.forward_and_check(mask=batch.random_mask(), on_device=on_device)
+    batch.attend_and_check(mask=batch.random_mask(), on_device=on_device)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -131,15 +131,13 @@ def test_fp8_cache(provider, dtype, kv_dtype, scales):
 def test_fp8_cache_takes_queries_outside_the_range_of_fp16(provider, size):
     batch = make_batch(provider, SHORT, make_spec(kv_dtype=E4M3, scale=0.125 / size))
     batch.q *= size
-    batch.forward_and_check()
+    batch.attend_and_check()
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_attend_allows_more_queries_than_keys(provider, as_if_on_device, on_device):
-    batch = make_batch(provider, [(150, 20), (3, 0), (70, 0), (5, 2), (1, 9)]).fill_new_tokens()
-    sinks, _ = per_head(batch.spec)
-    plan = batch.backend.plan(batch.metadata(on_device))
-    batch.check(batch.backend.attend(0, batch.q, plan, return_lse=True, sinks=sinks), sinks=sinks)
+    batch = make_batch(provider, [(150, 20), (3, 0), (70, 0), (5, 2), (1, 9)])
+    batch.attend_and_check(on_device=on_device, sinks=per_head(batch.spec)[0])
 
 
 @pytest.mark.parametrize("requests", [[], [(0, 0)], [(0, 5), (0, 0)], [(1, 0)]], ids=str)
@@ -192,7 +190,9 @@ def test_wrapped_uint8_cache_sees_scales_changed_in_place(provider):
     spec, (k_scale, v_scale) = make_spec(kv_dtype=E4M3), torch.ones(2, device=DEVICE)
     own = make_batch(provider, SHORT, spec, scales=(0.25, 0.5))
     keys, values = (pages.view(torch.uint8).clone() for pages in own.pages)
-    wrapped = AttentionBackend.from_cache(spec, PagedKVCache.wrap([keys], [values], k_scales=[k_scale], v_scales=[v_scale]), provider)
+    wrapped = AttentionBackend.from_cache(
+        spec, PagedKVCache.wrap([keys], [values], k_scales=[k_scale], v_scales=[v_scale]), provider
+    )
     k_scale.fill_(0.25)
     v_scale.fill_(0.5)
     out = wrapped.forward(0, own.q, own.k, own.v, wrapped.plan(own.metadata()))

@@ -66,7 +66,9 @@ class PagedKVCache(Handled):
             ):
                 raise TypeError(f"{name} must be a list with one tensor per layer, got {type(tensors).__name__}")
             if len(tensors) != len(keys) or not len(keys):
-                raise ValueError(f"{name} must have one tensor for each of {len(keys) or 'the'} layers, got {len(tensors)}")
+                raise ValueError(
+                    f"{name} must have one tensor for each of {len(keys) or 'the'} layers, got {len(tensors)}"
+                )
         absent = [None] * len(keys)
         columns = (keys, values, absent if k_scales is None else k_scales, absent if v_scales is None else v_scales)
         layers = [Layer(*tensors, aligned=False) for tensors in zip(*columns, strict=True)]
@@ -95,7 +97,10 @@ class PagedKVCache(Handled):
         stored = self._layer(layer)
         if stored.keys.dtype.itemsize != 1:
             raise ValueError(f"only an fp8 cache has scales, and this one is {stored.keys.dtype}")
-        updates = [self._read_scale("k_scale", k_scale, stored.k_scale), self._read_scale("v_scale", v_scale, stored.v_scale)]
+        updates = [
+            self._read_scale("k_scale", k_scale, stored.k_scale),
+            self._read_scale("v_scale", v_scale, stored.v_scale),
+        ]
         for target, scale in updates:
             target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
 
@@ -126,7 +131,9 @@ class PagedKVCache(Handled):
         return target, scale
 
 
-def allocate(spec: AttentionSpec, num_layers: int, num_pages: int, page_size: int, device: torch.device) -> PagedKVCache:
+def allocate(
+    spec: AttentionSpec, num_layers: int, num_pages: int, page_size: int, device: torch.device
+) -> PagedKVCache:
     """A zeroed cache for `spec`, with scales of 1 if it is fp8."""
     checks.integer("num_layers", num_layers)
     checks.integer("num_pages", num_pages)
@@ -138,7 +145,9 @@ def allocate(spec: AttentionSpec, num_layers: int, num_pages: int, page_size: in
         fp8 = spec.kv_dtype in checks.FP8
         return torch.ones(spec.num_kv_heads, dtype=torch.float32, device=device) if fp8 else None
 
-    return PagedKVCache([Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)])
+    return PagedKVCache(
+        [Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)]
+    )
 
 
 def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device: torch.device) -> None:

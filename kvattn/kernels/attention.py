@@ -91,7 +91,14 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
 
 @triton.jit
 def attend_range(
-    state: State, query: Query, inputs: Inputs, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr, EDGE: tl.constexpr
+    state: State,
+    query: Query,
+    inputs: Inputs,
+    begin: tl.tensor,
+    end: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> State:
     """Attend to the keys from `begin`, a multiple of `T.keys`, up to `end`.
 
@@ -106,7 +113,9 @@ def attend_range(
 
 
 @triton.jit
-def find_pages(query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+def find_pages(
+    query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, EDGE: tl.constexpr
+) -> tl.tensor:
     """The page of each key; -1 for a key from `end` on, or one that the request does not own."""
     owned = keys < end
     if EDGE and V.windowed:
@@ -117,7 +126,14 @@ def find_pages(query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V:
 
 @triton.jit
 def attend_tile(
-    state: State, query: Query, inputs: Inputs, keys: tl.tensor, page: tl.tensor, V: tl.constexpr, RUN: tl.constexpr, EDGE: tl.constexpr
+    state: State,
+    query: Query,
+    inputs: Inputs,
+    keys: tl.tensor,
+    page: tl.tensor,
+    V: tl.constexpr,
+    RUN: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> State:
     """Attend to `keys`, which come in aligned runs of `RUN`. Only an `EDGE` tile may hold one that a row cannot see.
 
@@ -146,7 +162,9 @@ def settle(state: State, query: Query, inputs: Inputs, V: tl.constexpr) -> State
 
 
 @triton.jit
-def store_result(result: Result, state: State, token: tl.tensor, head: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
+def store_result(
+    result: Result, state: State, token: tl.tensor, head: tl.tensor, live: tl.tensor, V: tl.constexpr
+) -> None:
     factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
     store_rows(row_starts(result.out, token, head), live, state.weighted * factor[:, None], V.value_dim)
     if result.lse is not None:

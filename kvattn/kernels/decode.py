@@ -30,7 +30,9 @@ class Parts(NamedTuple):
     @classmethod
     def allocate(cls, parts: int, tokens: int, v: Variant, device: torch.device) -> "Parts":
         rows = parts * tokens * v.q_heads
-        return cls(torch.empty(max(rows, 1) * (v.value_width + 2), dtype=torch.float32, device=device), rows, tokens, True)
+        return cls(
+            torch.empty(max(rows, 1) * (v.value_width + 2), dtype=torch.float32, device=device), rows, tokens, True
+        )
 
 
 @triton.jit
@@ -42,7 +44,9 @@ def part_starts(
     return parts.data + row * V.value_width, parts.data + (tl.cast(parts.rows, tl.int64) * V.value_width + 2 * row)
 
 
-def decode(gpu: Gpu, v: Variant, settings: Settings, workers: int, inputs: Inputs, result: Result, parts: Parts) -> None:
+def decode(
+    gpu: Gpu, v: Variant, settings: Settings, workers: int, inputs: Inputs, result: Result, parts: Parts
+) -> None:
     """Finish the requests that are in one piece, and leave the others' parts for `merge`."""
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
     columns = v.kv_heads * -(-v.group // settings.tile.heads)

@@ -5,6 +5,8 @@ float arguments unlike the compiler, and (in Triton 3.6 with numpy 2.4) cannot l
 """
 
 import contextlib
+import warnings
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -31,10 +33,13 @@ def run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
         return patched[seen]
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(all="ignore"))  # -inf and NaN are in order here
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, on -inf and NaN, which are in order here
         stack.enter_context(mock.patch.multiple(_Builder, cast_impl=_rounding_cast, create_dot=_widening_dot))
         patches = {"_patch_lang": patch_language_once, "_patch_lang_tensor": _patch_index, "_implicit_cvt": _argument}
         stack.enter_context(mock.patch.multiple(interpreter, **patches))
+        builder = interpreter.interpreter_builder  # it would compute overflow checks, only to drop them
+        stack.enter_context(mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))
         kernel[grid](*args)
 
 

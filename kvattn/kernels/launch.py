@@ -113,7 +113,9 @@ def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> 
                     divisors[(*path, index)] = [["tt.divisibility", 16 // unit]]
         return type(arg)(*(describe(field, (*path, index)) for index, field in enumerate(arg)))
 
-    signature = {name: describe(arg, (index,)) for index, (name, arg) in enumerate(zip(kernel.arg_names, args, strict=True))}
+    signature = {
+        name: describe(arg, (index,)) for index, (name, arg) in enumerate(zip(kernel.arg_names, args, strict=True))
+    }
     source = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
@@ -121,4 +123,6 @@ def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> 
     if gpu.at_least(90):
         settings["launch_pdl"] = True
     lanes = 64 if str(gpu.arch).startswith("gfx9") else 32
-    return triton.compile(source(kernel, signature, constants, divisors), GPUTarget(gpu.backend, gpu.arch, lanes), settings)
+    return triton.compile(
+        source(kernel, signature, constants, divisors), GPUTarget(gpu.backend, gpu.arch, lanes), settings
+    )

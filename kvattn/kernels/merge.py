@@ -17,7 +17,9 @@ _HEADS = tl.constexpr(4)  # one for each warp, so that the sum over parts stays 
 _NAN = tl.constexpr(float("nan"))
 
 
-def merge(gpu: Gpu, v: Variant, schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: bool) -> None:
+def merge(
+    gpu: Gpu, v: Variant, schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: bool
+) -> None:
     """`served_len` and `masked` say what the kernels before this one were launched for.
 
     A replayed graph can meet a step that needs more. Its rows then become NaN rather than stay stale.
@@ -52,7 +54,9 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
 
 
 @triton.jit
-def merge_parts(parts: Parts, first: tl.tensor, count: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr) -> State:
+def merge_parts(
+    parts: Parts, first: tl.tensor, count: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr
+) -> State:
     BLOCK: tl.constexpr = 2048 // V.value_width if V.value_width > 64 else 32
     state = empty_state(head.shape[0], V.value_width)
     for start in range(0, count, BLOCK):

@@ -86,7 +86,9 @@ def write_record(at: tl.tensor, request: Request, details: tl.tuple, live: tl.te
 
 
 @triton.jit
-def search(schedule: Schedule, TABLE: tl.constexpr, WORD: tl.constexpr, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+def search(
+    schedule: Schedule, TABLE: tl.constexpr, WORD: tl.constexpr, count: tl.tensor, value: tl.tensor
+) -> tl.tensor:
     """The last of a table's `count` records whose `WORD` is at most `value`."""
     low = count * 0
     while count - low > 1:

@@ -38,7 +38,9 @@ def load_pairs(starts: tl.tensor, live: tl.tensor, V: tl.constexpr, P: tl.conste
         HALF: tl.constexpr = P.dim // 2
         channel = tl.arange(0, V.head_width)[None, :]
         second = tl.load(starts[:, None] + HALF + channel, live[:, None] & (channel < HALF), other=0.0)
-        first = tl.load(starts[:, None] - HALF + channel, live[:, None] & (channel >= HALF) & (channel < 2 * HALF), other=0.0)
+        first = tl.load(
+            starts[:, None] - HALF + channel, live[:, None] & (channel >= HALF) & (channel < 2 * HALF), other=0.0
+        )
         partner = tl.where(channel < HALF, second, first)
     return own, partner
 

@@ -162,7 +162,13 @@ def _share_of(load: _Load, policy: Policy, share: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write_pieces(
-    schedule: Schedule, policy: Policy, own: _Load, share: tl.tensor, whole: tl.tensor, line: tl.tensor, shorts: tl.tensor
+    schedule: Schedule,
+    policy: Policy,
+    own: _Load,
+    share: tl.tensor,
+    whole: tl.tensor,
+    line: tl.tensor,
+    shorts: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Write one request's pieces. Return the number of its first partial result, and how many it has.
 
@@ -186,7 +192,9 @@ def _write_pieces(
         next_request = tl.where((high > end) & (rank + 1 < short_count), policy.workers + rank + 1, NONE)
         part = tl.where(pieces > 1, first_part + piece, NONE)
         at = record(schedule, records.PIECES, tl.where(low >= begin, worker, policy.workers + rank))
-        write_record(at, own.request, (first_key, end_key, part, tl.where(whole, next_round, next_request)), piece < pieces)
+        write_record(
+            at, own.request, (first_key, end_key, part, tl.where(whole, next_round, next_request)), piece < pieces
+        )
     return first_part, pieces
 
 

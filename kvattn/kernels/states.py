@@ -38,7 +38,15 @@ def merge_states(gpu: Gpu, outs: torch.Tensor, lses: torch.Tensor) -> tuple[torc
 
 @triton.jit
 def _merge_states(
-    outs: _Stack, lses: _Stack, out: tl.tensor, lse: tl.tensor, parts: int, tokens: int, heads: int, dim: int, OVERLAP: tl.constexpr
+    outs: _Stack,
+    lses: _Stack,
+    out: tl.tensor,
+    lse: tl.tensor,
+    parts: int,
+    tokens: int,
+    heads: int,
+    dim: int,
+    OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)

@@ -13,7 +13,18 @@ from kvattn.kernels.launch import Options, await_inputs, launch
 from kvattn.kernels.records import NONE, Schedule, header, read_request, record, search
 from kvattn.kernels.rotary import Pairing, Rotation, cos_sin, load_pairs, rotate
 from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Cache, Matrix, Pages, Pointer, Rows, load_rows, matrix_row, row_starts, slot_starts, store_rows
+from kvattn.kernels.views import (
+    Cache,
+    Matrix,
+    Pages,
+    Pointer,
+    Rows,
+    load_rows,
+    matrix_row,
+    row_starts,
+    slot_starts,
+    store_rows,
+)
 
 # Fusing would round differently from one variant of this kernel to the next.
 _OPTIONS = Options(enable_fp_fusion=False)
@@ -65,12 +76,20 @@ def write(
 @functools.cache
 def _split(q_heads: int, kv_heads: int, width: int) -> tuple[int, _Heads]:
     blocks = triton.cdiv(max(q_heads, kv_heads) * width, 4096)
-    return blocks, _Heads(*(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads)))
+    return blocks, _Heads(
+        *(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads))
+    )
 
 
 @triton.jit
 def _write(
-    places: Places, rotation: Rotation, queries: Queries, entries: Entries, V: tl.constexpr, P: tl.constexpr, HEADS: tl.constexpr
+    places: Places,
+    rotation: Rotation,
+    queries: Queries,
+    entries: Entries,
+    V: tl.constexpr,
+    P: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
     await_inputs(V.overlap)
     token = tl.program_id(0)
@@ -128,5 +147,7 @@ def _store(pages: Pages, slot: tl.tensor, head: tl.tensor, rows: tl.tensor, V: t
     page = slot // V.page_size
     live = (head < V.kv_heads) & (slot >= 0) & (page < pages.count)
     if V.fp8 is not None:
-        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), fp8.scale_of(pages, tl.minimum(head, V.kv_heads - 1))[:, None]), V.fp8)
+        rows = fp8.narrow(
+            tl.div_rn(rows.to(tl.float32), fp8.scale_of(pages, tl.minimum(head, V.kv_heads - 1))[:, None]), V
+        )
     store_rows(slot_starts(pages, page, slot % V.page_size, head), live, rows, DIM)

@@ -58,12 +58,16 @@ class HopperProvider(TritonProvider):
         aligned = layer is None or layer.aligned
         for operation, alibi, mask in (("", False, False), (" with ALiBi", True, False), (" with a mask", False, True)):
             reason = self._failure or _declines(aligned, alibi, mask)
-            served[f"prefill{operation}"] = f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
+            served[f"prefill{operation}"] = (
+                f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
+            )
         return served
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
         scoring = inputs.scoring
-        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, scoring.mask is not None)):
+        if not (
+            self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, scoring.mask is not None)
+        ):
             try:
                 from kvattn.kernels.hopper.prefill import prefill
 
@@ -71,6 +75,8 @@ class HopperProvider(TritonProvider):
             except Exception as error:  # Gluon's API moves between releases, and can fail in any way
                 if self._strict or gpu.TRITON_VERSION <= gpu.NEWEST_TESTED_TRITON:
                     raise
-                self._failure = f"the Gluon kernel does not compile on Triton {triton.__version__}: {type(error).__name__}"
+                self._failure = (
+                    f"the Gluon kernel does not compile on Triton {triton.__version__}: {type(error).__name__}"
+                )
                 warnings.warn(f"kvattn is using its slower Triton prefill, because {self._failure}", stacklevel=2)
         return super()._run_prefill(most_items, inputs, result)

@@ -48,7 +48,10 @@ class TritonProvider(Provider[Work]):
         self._decode = [tuning.decode(self.variant, self.gpu, length) for length in (1, self.policy.short_len)]
         self._prefill = tuning.prefill(self.variant, self.gpu)
         turns = self.turns
-        self._rotary = turns and (Rotation(turns.steps, float(turns.gain)), Pairing(len(turns.steps), turns.interleaved))
+        self._rotary = turns and (
+            Rotation(turns.steps, float(turns.gain)),
+            Pairing(len(turns.steps), turns.interleaved),
+        )
         # Stand-ins for tensors that are absent and will not be read, so that they need no kernel of their own.
         self._no_places = torch.zeros(1, dtype=torch.int64, device=device)
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
@@ -64,7 +67,9 @@ class TritonProvider(Provider[Work]):
                 q_lens = set(step.lengths.q_lens.tolist()) - {0} or {1}
                 short_lens = [length for length in q_lens if length <= self.policy.short_len]
                 exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
-            work = self._allocate(requests, exact[2] if exact else min(step.max_query_len, self.policy.short_len), exact)
+            work = self._allocate(
+                requests, exact[2] if exact else min(step.max_query_len, self.policy.short_len), exact
+            )
         batch = schedule.Batch(
             step.query_start,
             step.kv_lens,
@@ -92,7 +97,9 @@ class TritonProvider(Provider[Work]):
         queries = None if q is None else Queries(Rows.of(q), Rows.of(q.new_empty(q.shape)))
         entries = self._entries(layer, kv) if kv else None
         tokens = entries.k.tokens if entries else queries.source.tokens if queries else 0
-        places = Places(self._given(step.slots), self._given(step.positions), work.schedule, Matrix.of(step.block_table))
+        places = Places(
+            self._given(step.slots), self._given(step.positions), work.schedule, Matrix.of(step.block_table)
+        )
         write(self.gpu, self.variant, tokens, places, self._rotary, queries, entries)
         return queries.rotated.data if queries else None
 

@@ -23,7 +23,13 @@ ROWS = gl.constexpr(64)
 
 @gluon.jit
 def consume(
-    channels: Channels, result: Result, schedule: Schedule, scale: gl.tensor, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr
+    channels: Channels,
+    result: Result,
+    schedule: Schedule,
+    scale: gl.tensor,
+    HALF: gl.constexpr,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> None:
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.keys, 16])
     value_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.value_dim, 16])
@@ -99,7 +105,9 @@ def _tile(ring: Ring, n: gl.tensor) -> Any:
 
 
 @gluon.jit
-def _rows(job: Job, LAYOUT: gl.constexpr, HALF: gl.constexpr, T: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def _rows(
+    job: Job, LAYOUT: gl.constexpr, HALF: gl.constexpr, T: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Each row's token and head, and whether it is the request's."""
     row = HALF * ROWS + gl.arange(0, ROWS, LAYOUT)
     return job.token + row // T.heads, job.head + row % T.heads, row // T.heads < job.tokens
@@ -168,4 +176,6 @@ def _store(result: Result, out: gl.tensor, job: Job, HALF: gl.constexpr, T: gl.c
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     token, head, live = _rows(job, gl.SliceLayout(1, layout), HALF, T)
     channel = gl.arange(0, out.shape[1], gl.SliceLayout(0, layout))
-    gl.store(row_starts(result.out, token, head)[:, None] + channel[None, :], gl.convert_layout(out, layout), live[:, None])
+    gl.store(
+        row_starts(result.out, token, head)[:, None] + channel[None, :], gl.convert_layout(out, layout), live[:, None]
+    )

@@ -43,7 +43,21 @@ def prefill(gpu: Gpu, v: Variant, heads: int, most_items: int, inputs: Inputs, r
     q_map = _TensorMap(q, q.shape, q.stride(), [ROWS.value // heads, heads, v.head_dim], _LAYOUTS[3])
     k_map, v_map = (_map_pages(pages, v, tile) for pages in inputs.cache)
     grid = (min(gpu.processors, most_items), 1, 1)
-    launch(_hopper_prefill, gpu, grid, _OPTIONS, q_map, k_map, v_map, inputs.table, inputs.schedule, inputs.scoring.scale, result, v, tile)
+    launch(
+        _hopper_prefill,
+        gpu,
+        grid,
+        _OPTIONS,
+        q_map,
+        k_map,
+        v_map,
+        inputs.table,
+        inputs.schedule,
+        inputs.scoring.scale,
+        result,
+        v,
+        tile,
+    )
 
 
 def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:
@@ -55,7 +69,15 @@ def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:
 
 @gluon.jit
 def _hopper_prefill(
-    q_map: tma.tensor_descriptor, k_map: tma.tensor_descriptor, v_map: tma.tensor_descriptor, table: Matrix, schedule: Schedule, scale: float, result: Result, V: gl.constexpr, T: gl.constexpr
+    q_map: tma.tensor_descriptor,
+    k_map: tma.tensor_descriptor,
+    v_map: tma.tensor_descriptor,
+    table: Matrix,
+    schedule: Schedule,
+    scale: float,
+    result: Result,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> None:
     q_tiles = gl.allocate_shared_memory(q_map.dtype, [2, ROWS // T.heads, T.heads, V.head_dim], q_map.layout)
     k_tiles = gl.allocate_shared_memory(k_map.dtype, [2, 1, 1, T.keys, V.head_dim], k_map.layout)

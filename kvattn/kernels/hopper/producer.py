@@ -64,7 +64,14 @@ def _post(channels: Channels, turn: gl.tensor, consumer: gl.constexpr, job: Job)
 
 @gluon.jit
 def _load_keys(
-    ring: Ring, n: gl.tensor, tensor_map: tma.tensor_descriptor, pages: gl.tensor, job: Job, key: gl.tensor, V: gl.constexpr, T: gl.constexpr
+    ring: Ring,
+    n: gl.tensor,
+    tensor_map: tma.tensor_descriptor,
+    pages: gl.tensor,
+    job: Job,
+    key: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> None:
     """Fill a tile of keys or values, one box of rows at a time. TMA gives zeros for a page outside the cache."""
     BOX: gl.constexpr = tensor_map.block_shape[2]

@@ -1,6 +1,8 @@
 """Rotary, attention and merging in plain torch, on tensors that are no longer paged."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -19,45 +21,54 @@ def rotate(x: torch.Tensor, positions: torch.Tensor, turns: Turns) -> torch.Tens
     return torch.cat([rotated, x[..., dim:].float()], -1)
 
 
+class Keys(NamedTuple):
+    """Some keys, for queries `[batch, rows, q_heads, dim]`."""
+
+    k: torch.Tensor  # float32 [batch, kv_heads, keys, dim]
+    v: torch.Tensor
+    visible: torch.Tensor  # [batch, rows, keys]
+    distance: torch.Tensor  # [batch, rows, keys]: the key's position less the row's
+
+
+def attend_plain(spec: AttentionSpec, q: torch.Tensor, keys: Keys) -> torch.Tensor:
+    """On SDPA, which has no cap, sinks or LSE."""
+    mask = keys.visible.repeat(1, spec.num_q_heads // spec.num_kv_heads, 1)[:, None]
+    out = scaled_dot_product_attention(_fold(spec, q), keys.k, keys.v, mask, scale=spec.scale)
+    out = out.reshape(len(q), spec.num_q_heads, q.shape[1], -1).transpose(1, 2)
+    return out.where(keys.visible.any(-1)[..., None, None], 0)
+
+
 def attend(
     spec: AttentionSpec,
-    qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    visible: torch.Tensor,
-    distance: torch.Tensor,
+    q: torch.Tensor,
+    chunks: Iterable[Keys],
     sinks: torch.Tensor | None,
     slopes: torch.Tensor | None,
-    want_lse: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Attention in float32 on q `[batch, rows, q_heads, dim]` and k, v `[batch, kv_heads, keys, dim]`.
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With every option, by an online softmax. A chunk that a row cannot see leaves its bits alone."""
+    rows, per_head = q.shape[1], (spec.num_kv_heads, -1, 1, 1)
+    q = _fold(spec, q)
+    top = q.new_full((), -math.inf) if sinks is None else sinks.view(per_head)
+    total, weighted = (top != -math.inf).float(), q.new_zeros(())
+    for keys in chunks:
+        scores = (q @ keys.k.mT).mul_(spec.scale).unflatten(2, (-1, rows))  # [batch, kv_heads, group, rows, keys]
+        if spec.soft_cap:
+            scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+        if slopes is not None:
+            scores += slopes.view(per_head) * keys.distance[:, None, None]
+        scores.masked_fill_(~keys.visible[:, None, None], -math.inf)
+        previous, top = top, scores.amax(-1, keepdim=True).maximum(top)
+        base = top.where(top != -math.inf, 0)
+        fade, weights = (previous - base).exp(), scores.sub_(base).exp_()
+        total = total * fade + weights.sum(-1, keepdim=True)
+        weighted = weighted * fade + (weights.flatten(2, 3) @ keys.v).unflatten(2, (-1, rows))
+    out, lse = weighted / total.where(total != 0, 1), (top + total.log())[..., 0]
+    return out.flatten(1, 2).transpose(1, 2), lse.flatten(1, 2).transpose(1, 2)
 
-    `visible` and `distance` (a key's position less the row's) are `[batch, rows, keys]`.
-    """
-    q, k, v = qkv
-    rows, heads = q.shape[1], (spec.num_kv_heads, -1, 1, 1)
-    # A KV head's query heads become extra rows, so that K and V are never repeated.
-    q = q.float().transpose(1, 2).reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
-    if not (want_lse or spec.soft_cap or sinks is not None or slopes is not None):
-        mask = visible.repeat(1, q.shape[2] // rows, 1)[:, None]
-        out = scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
-        out = out.reshape(len(q), spec.num_q_heads, rows, -1).transpose(1, 2)
-        return out.where(visible.any(-1)[..., None, None], 0), None
 
-    scores = (q @ k.mT).mul_(spec.scale).unflatten(2, (-1, rows))  # [batch, kv_heads, group, rows, keys]
-    if spec.soft_cap:
-        scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-    if slopes is not None:
-        scores += slopes.view(heads) * distance[:, None, None]
-    scores.masked_fill_(~visible[:, None, None], -math.inf)
-    top = scores.amax(-1, keepdim=True)
-    if sinks is not None:
-        top = top.maximum(sinks.view(heads))
-    top = top.where(top != -math.inf, 0)
-    weights = scores.sub_(top).exp_()
-    total = weights.sum(-1, keepdim=True)
-    if sinks is not None:
-        total += (sinks.view(heads) - top).exp()
-    out = (weights.flatten(2, 3) @ v).unflatten(2, (-1, rows)) / total.where(total != 0, 1)
-    return out.flatten(1, 2).transpose(1, 2), (top + total.log()).flatten(1, 2).transpose(1, 2)[..., 0]
+def _fold(spec: AttentionSpec, q: torch.Tensor) -> torch.Tensor:
+    """Make a KV head's query heads into extra rows, so that K and V are never repeated."""
+    return q.float().transpose(1, 2).reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
 
 
 def merge(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

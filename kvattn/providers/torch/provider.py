@@ -7,10 +7,12 @@ import torch
 from kvattn.cache.paged import Layer
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.torch import arithmetic, paging
-from kvattn.providers.torch.tokens import Work, locate
+from kvattn.providers.torch.arithmetic import Keys
+from kvattn.providers.torch.tokens import Tokens, Work, locate
 from kvattn.step import Limits, Step
 
 _BLOCK_ELEMENTS = 1 << 24  # in a block's scores, or in its gathered keys: 64 MiB of float32
+_INVARIANT_KEYS = 1024
 
 
 class TorchProvider(Provider[Work]):
@@ -53,25 +55,28 @@ class TorchProvider(Provider[Work]):
 
     @torch.no_grad()
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+        # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
+        fixed_shapes = self.device.type == "cuda" and (work.static or self.spec.batch_invariant)
         with torch.autocast(self.device.type, enabled=False):
-            if step.lengths is None or (work.static and self.device.type == "cuda"):
+            if step.lengths is None or fixed_shapes:
                 self._attend_by_token(step, work, layer, call)
                 return
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
                 self._attend_request(step, layer, call, request, range(starts[request], starts[request + 1]), kv_len)
-            _fill(call, slice(starts[-1], None), 0, -math.inf)
+            _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
     def _attend_request(self, step: Step, layer: Layer, call: Call, request: int, rows: range, kv_len: int) -> None:
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""
         if not rows:
             return
-        prefix = kv_len - len(rows)
+        spec, prefix = self.spec, kv_len - len(rows)
         first = max(prefix - step.left, 0)
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
         slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(keys < kv_len, -1)
         k, v = self._load(layer, slots[None])
-        block = max(_BLOCK_ELEMENTS // (self.spec.num_q_heads * len(keys)), 1)
+        plain = spec.soft_cap is None and call.lse is None and call.sinks is None and call.slopes is None
+        block = max(_BLOCK_ELEMENTS // (spec.num_q_heads * len(keys)), 1)
         for begin in range(0, len(rows), block):
             end = min(begin + block, len(rows))
             low = max(prefix + begin - step.left - first, 0)
@@ -81,53 +86,49 @@ class TorchProvider(Provider[Work]):
             visible = (distance >= -step.left) & (distance <= step.right) & (keys[seen] < kv_len)
             if step.mask is not None:
                 visible &= _tree(step.mask[tokens], (keys[seen] - prefix).expand_as(visible))
-            qkv = (call.q[None, tokens], k[:, :, seen], v[:, :, seen])
-            self._attend_block(call, tokens, qkv, visible[None], distance[None])
+            q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None], distance[None])
+            if plain:
+                call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
+            else:
+                _store(call, tokens, *arithmetic.attend(spec, q, [chunk], call.sinks, call.slopes))
 
     def _attend_by_token(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
-        """With lengths on the device, each row gathers as many keys as the table can hold.
+        """With lengths on the device, each row gathers as many keys as any request may have.
 
         That is slow, but its shapes are fixed, so it neither waits nor breaks a CUDA graph.
         """
-        spec, located = self.spec, locate(step, work, len(call.q), self.page_size)
+        spec, tokens = self.spec, len(call.q)
+        located = locate(step, work, tokens, self.page_size)
         longest = step.block_table.shape[1] * self.page_size if work.static else step.max_kv_len
         span = max(min(longest, 2 * step.left + 1), 1)
+        # torch picks its kernels by shape, so invariant bits need shapes that no batch can change.
+        width = _INVARIANT_KEYS if spec.batch_invariant else span
         per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), spec.num_q_heads)
-        block = max(_BLOCK_ELEMENTS // (span * per_key), 1)
-        for begin in range(0, len(call.q), block):
-            tokens = slice(begin, begin + block)
-            request, position, prefix, kv_len = (x[tokens, None] for x in located[:4])
-            keys = (position - step.left).clamp(min=0) + torch.arange(span, device=self.device)
-            distance = keys - position
-            visible = (distance <= located.right) & (keys < kv_len) & ~located.padding[tokens, None]
-            if step.mask is not None and step.mask.numel():
-                mask_rows = torch.arange(begin, begin + len(keys), device=self.device).clamp(max=len(step.mask) - 1)
-                visible &= _tree(step.mask[mask_rows], keys - prefix) | ~located.masked
-            slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(visible, -1)
-            qkv = (call.q[tokens, None], *self._load(layer, slots))
-            self._attend_block(call, tokens, qkv, visible[:, None], distance[:, None])
-        for result, empty in ((call.out, 0), (call.lse, -math.inf)):
-            if result is not None:
-                per_row = (-1,) + (1,) * (result.ndim - 1)
-                result.masked_fill_(located.padding.view(per_row), empty)
-                result.masked_fill_(located.broken.view(per_row), math.nan)
+        block = max(_BLOCK_ELEMENTS // (width * per_key), 1)
+        for begin in range(0, tokens, block):
+            end = begin + block if spec.batch_invariant else min(begin + block, tokens)
+            rows = torch.arange(begin, end, device=self.device).clamp(max=tokens - 1)
+            chunks = (self._gather(step, layer, located, rows, range(at, at + width)) for at in range(0, span, width))
+            result = arithmetic.attend(spec, call.q[rows, None], chunks, call.sinks, call.slopes)
+            _store(call, slice(begin, end), *(x[: tokens - begin] for x in result))
+        _fill(call, located.padding, 0, -math.inf)
+        _fill(call, located.broken, math.nan, math.nan)
+
+    def _gather(self, step: Step, layer: Layer, located: Tokens, rows: torch.Tensor, offsets: range) -> Keys:
+        """Each row's own keys, at these offsets from the start of its window."""
+        request, position, prefix, kv_len = (x[rows, None] for x in located[:4])
+        keys = (position - step.left).clamp(min=0) + torch.arange(offsets.start, offsets.stop, device=self.device)
+        visible = (keys - position <= located.right) & (keys < kv_len) & ~located.padding[rows, None]
+        if step.mask is not None and step.mask.numel():
+            visible &= _tree(step.mask[rows.clamp(max=len(step.mask) - 1)], keys - prefix) | ~located.masked
+        slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(visible, -1)
+        return Keys(*self._load(layer, slots), visible[:, None], (keys - position)[:, None])
 
     def _load(self, layer: Layer, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         dtype = self.spec.kv_dtype
-        return paging.load(layer.keys, layer.k_scale, dtype, slots), paging.load(layer.values, layer.v_scale, dtype, slots)
-
-    def _attend_block(
-        self,
-        call: Call,
-        tokens: slice,
-        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        visible: torch.Tensor,
-        distance: torch.Tensor,
-    ) -> None:
-        out, lse = arithmetic.attend(self.spec, qkv, visible, distance, call.sinks, call.slopes, call.lse is not None)
-        call.out[tokens] = out.flatten(0, 1)
-        if call.lse is not None and lse is not None:
-            call.lse[tokens] = lse.flatten(0, 1)
+        return paging.load(layer.keys, layer.k_scale, dtype, slots), paging.load(
+            layer.values, layer.v_scale, dtype, slots
+        )
 
 
 def _tree(mask: torch.Tensor, new_index: torch.Tensor) -> torch.Tensor:
@@ -135,7 +136,13 @@ def _tree(mask: torch.Tensor, new_index: torch.Tensor) -> torch.Tensor:
     return (new_index < 0) | mask.gather(1, new_index.clamp(0, mask.shape[1] - 1))
 
 
-def _fill(call: Call, tokens: slice, out: float, lse: float) -> None:
-    call.out[tokens].fill_(out)
+def _store(call: Call, tokens: slice, out: torch.Tensor, lse: torch.Tensor) -> None:
+    call.out[tokens] = out.flatten(0, 1)
     if call.lse is not None:
-        call.lse[tokens].fill_(lse)
+        call.lse[tokens] = lse.flatten(0, 1)
+
+
+def _fill(call: Call, rows: torch.Tensor, out: float, lse: float) -> None:
+    call.out.masked_fill_(rows[:, None, None], out)
+    if call.lse is not None:
+        call.lse.masked_fill_(rows[:, None], lse)

@@ -1,0 +1,36 @@
+"""Times contestants in turn, because a card slows as it heats."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def microseconds_per_layer(
+    runs: Mapping[str, Callable[[int], object]], layers: int, rounds: int = 15
+) -> dict[str, float]:
+    """The median replay of a CUDA graph that calls each function on every layer."""
+    graphs = {name: _capture(run, layers) for name, run in runs.items()}
+    names = list(graphs)
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graphs[name].replay()  # keeps the card busy while the timed replay is queued
+            start.record()
+            graphs[name].replay()
+            end.record()
+            end.synchronize()
+            events[name].append((start, end))
+    return {
+        name: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1e3 / layers for name, pairs in events.items()
+    }
+
+
+def _capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
+    run(0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for layer in range(layers):
+            run(layer)
+    return graph

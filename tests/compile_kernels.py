@@ -1,0 +1,83 @@
+"""Compiles every kernel for GPUs that need not be present: `python -m tests.compile_kernels [TARGET ...]`.
+
+It drives the public API on CPU tensors, so each kernel is specialised exactly as a real launch would be.
+"""
+
+import sys
+from unittest import mock
+
+import torch
+
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary
+
+# backend, architecture, processors, shared memory
+TARGETS = {
+    "sm_80": ("cuda", 80, 108, 163 << 10),
+    "sm_90": ("cuda", 90, 132, 227 << 10),
+    "sm_100": ("cuda", 100, 148, 227 << 10),
+    "gfx942": ("hip", "gfx942", 304, 64 << 10),
+}
+KERNELS = {"_schedule", "_write", "_decode", "_merge", "_prefill", "_merge_states"}
+
+
+def serve(spec, query_lens, *, page_size=16, mask=False, **options):
+    backend = AttentionBackend(
+        spec, num_layers=1, num_pages=128, page_size=page_size, device="cpu", provider=options.pop("provider", "triton")
+    )
+    for tokens in query_lens:
+        q, k, v = (
+            torch.zeros(tokens, heads, dim, dtype=spec.dtype)
+            for heads, dim in (
+                (spec.num_q_heads, spec.head_dim),
+                (spec.num_kv_heads, spec.head_dim),
+                (spec.num_kv_heads, spec.value_dim),
+            )
+        )
+        tree = torch.ones(tokens, tokens, dtype=torch.bool) if mask else None
+        backend.forward(
+            0, q, k, v, backend.plan(AttentionMetadata([0, tokens], [tokens], [range(128)], mask=tree)), **options
+        )
+
+
+def compile_for(target):
+    from kvattn.kernels import gpu, launch, states
+
+    card, names = gpu.Gpu(*TARGETS[target]), set()
+
+    def check(compiled, *_):
+        assert compiled.metadata.shared <= card.shared_bytes, f"{compiled.name} needs {compiled.metadata.shared} bytes"
+        names.add(compiled.name)
+
+    per_head = torch.zeros(8)
+    extras = {"sinks": per_head, "return_lse": True}
+    with (
+        mock.patch.multiple(gpu, find=lambda _: card, obstacle=lambda _: None),
+        mock.patch.object(launch, "_start", check),
+    ):
+        llama = AttentionSpec(32, 8, 128, torch.bfloat16, rotary=Rotary(5e5, 8192))
+        serve(llama, (1, 8, 100))
+        rotary = Rotary(1e4, 128, dim=16, interleaved=True)
+        options = {"window": 9, "soft_cap": 30.0, "rotary": rotary, "batch_invariant": True}
+        odd = AttentionSpec(8, 2, 24, torch.bfloat16, value_dim=16, kv_dtype=torch.float8_e4m3fn, **options)
+        serve(odd, (1, 100), page_size=5, mask=True, alibi_slopes=per_head, **extras)
+        serve(AttentionSpec(2, 1, 512, torch.float16, kv_dtype=torch.float8_e5m2), (1,))
+        serve(AttentionSpec(2, 1, 32, torch.float32), (1, 100))
+        states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
+        if target == "sm_90":
+            serve(llama, (100,), provider="hopper")
+            serve(
+                AttentionSpec(8, 4, 256, torch.float16, window=9, soft_cap=30.0),
+                (100,),
+                page_size=48,
+                provider="hopper",
+                **extras,
+            )
+    assert names == KERNELS | ({"_hopper_prefill"} if target == "sm_90" else set()), names
+    return names
+
+
+if __name__ == "__main__":
+    import triton
+
+    for target in sys.argv[1:] or TARGETS:
+        print(f"Triton {triton.__version__}, {target}: compiled {len(compile_for(target))} kernels", flush=True)
