@@ -61,10 +61,11 @@ class Workload:
         return max(self.q_lens) == 1
 
     def error(self, out: torch.Tensor) -> float:
-        """Relative error of layer 0's output against float32, over 16 rows spread through the batch."""
+        """Layer 0's worst relative error against float32, among 16 tokens spread through the batch."""
         rows = sorted({round(step * (len(self.q) - 1) / 15) for step in range(16)})
         wanted = torch.stack([self._row(row) for row in rows])
-        return float((out.view_as(self.q)[rows].float() - wanted).norm() / wanted.norm())
+        misses = (out.view_as(self.q)[rows].float() - wanted).norm(dim=(1, 2))
+        return float((misses / wanted.norm(dim=(1, 2))).max())
 
     def _row(self, row: int) -> torch.Tensor:
         request = next(index for index, end in enumerate(self.query_start[1:]) if row < end)

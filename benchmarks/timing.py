@@ -1,5 +1,6 @@
 """Times contestants in turn, because a card slows as it heats."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -7,14 +8,15 @@ import torch
 
 
 def microseconds_per_layer(
-    runs: Mapping[str, Callable[[int], object]], layers: int, rounds: int = 15
+    runs: Mapping[str, Callable[[int], object]], layers: int, rounds: int = 25
 ) -> dict[str, float]:
     """The median replay of a CUDA graph that calls each function on every layer."""
     graphs = {name: _capture(run, layers) for name, run in runs.items()}
     names = list(graphs)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order = random.Random(0)  # a fixed order would let a contestant always inherit the same one's heat
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             graphs[name].replay()  # keeps the card busy while the timed replay is queued
             start.record()

@@ -26,7 +26,7 @@ def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
     if like is None and backend._provider.needs_aligned_cache:
         layouts = {True}
 
-    for aligned, tokens in product(layouts, backend._provider.query_lens_to_warm()):
+    for aligned, (requests, tokens) in product(layouts, backend._provider.limits_to_warm()):
         cache = _stand_in(spec, backend.page_size, device, aligned)
         q, k, v = (torch.zeros(tokens, *shape, dtype=spec.dtype, device=device) for shape in shapes)
         backend.write(0, k, v, slot_mapping=[0], positions=[0] if spec.rotary else None, cache=cache)
@@ -34,7 +34,7 @@ def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
             use = dict(zip(options, chosen, strict=True))
             mask = torch.ones(tokens, tokens, dtype=torch.bool) if use["mask"] else None
             metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, mask=mask)
-            plan = backend.plan(metadata, out=backend.static_plan(1, tokens, 1))
+            plan = backend.plan(metadata, out=backend.static_plan(requests, tokens, 1))
             call = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
             backend.forward(0, q, k, v, plan, return_lse=use["return_lse"], cache=cache, **call)
         backend.write(0, k, v, plan, cache=cache)

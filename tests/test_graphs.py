@@ -135,7 +135,10 @@ def test_one_static_plan_serves_decode_graphs_a_mixed_graph_and_eager_steps(prov
 def test_options_that_change_after_capture_are_applied(provider):
     backend = make_backend(provider, SPEC, num_pages=64)
     static = backend.static_plan(2, 80, 256)
-    backend.plan(AttentionMetadata([0, 1], [1], [[0]], mask=[[True]], slot_mapping=[-1], positions=[5]), out=static)
+    backend.plan(
+        AttentionMetadata([0, 1], [1], [[0]], mask=[[True] * 80], max_query_len=80, slot_mapping=[-1], positions=[5]),
+        out=static,
+    )
     graph = Graph(backend, static, 80)
     batch = graph.batch(backend, [(70, 200), (3, 9)])
     for options in ({}, {"causal": False}, {"mask": batch.random_mask()}, {"positions": torch.arange(80) * 7}):

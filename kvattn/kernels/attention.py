@@ -90,29 +90,6 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
 
 
 @triton.jit
-def attend_range(
-    state: State,
-    query: Query,
-    inputs: Inputs,
-    begin: tl.tensor,
-    end: tl.tensor,
-    V: tl.constexpr,
-    T: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> State:
-    """Attend to the keys from `begin`, a multiple of `T.keys`, up to `end`.
-
-    Page ids are read one tile ahead by hand. Left to Triton's pipeliner, they would take half of its stages.
-    """
-    page = find_pages(query, inputs, begin + tl.arange(0, T.keys), end, V, EDGE)
-    for start in range(begin, end, T.keys):
-        keys = start + tl.arange(0, T.keys)
-        state = attend_tile(state, query, inputs, keys, page, V, T.keys, EDGE)
-        page = find_pages(query, inputs, keys + T.keys, end, V, EDGE)
-    return state
-
-
-@triton.jit
 def find_pages(
     query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, EDGE: tl.constexpr
 ) -> tl.tensor:
@@ -147,7 +124,9 @@ def attend_tile(
     scores = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs.scoring, keys, V)
     if EDGE:
         scores = tl.where(_visible(query, inputs, keys, V), scores, NEVER)
-    weights, fade, offset, total = softmax.update(scores, _unit(query, inputs.scoring, V), state.offset, state.total)
+    slope, base, fade, offset = softmax.advance(tl.max(scores, 1), _unit(query, inputs.scoring, V), state.offset)
+    weights = tl.exp2(scores * slope[:, None] - base[:, None])
+    total = state.total * fade + tl.sum(weights, 1)
     values = tl.dot(weights.to(v.dtype), v, state.weighted * fade[:, None], input_precision="ieee")
     return State(values, offset, total)
 

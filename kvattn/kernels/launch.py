@@ -47,7 +47,7 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the kernel before this one, then let the next one start its own launch.
 
     From sm_90 on, every launch may begin before its predecessor ends (programmatic dependent
-    launch), so every kernel must call this before it touches memory.
+    launch), so every kernel must call this before it touches what its predecessor may have written.
     """
     if OVERLAP:
         tl.inline_asm_elementwise(
@@ -119,7 +119,9 @@ def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> 
     source = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
-    settings: dict[str, Any] = {name: value for name, value in options._asdict().items() if value is not None}
+    settings = options._asdict()
+    if gpu.backend != "cuda":
+        del settings["maxnreg"]
     if gpu.at_least(90):
         settings["launch_pdl"] = True
     lanes = 64 if str(gpu.arch).startswith("gfx9") else 32

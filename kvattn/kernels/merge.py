@@ -11,9 +11,10 @@ from kvattn.kernels.launch import Options, await_inputs, launch
 from kvattn.kernels.records import NONE, Schedule, header, read_details, read_request, record
 from kvattn.kernels.softmax import NEVER
 from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Result, row_starts, store_rows
+from kvattn.kernels.views import Result, load_rows, row_starts, store_rows
 
-_HEADS = tl.constexpr(4)  # one for each warp, so that the sum over parts stays within a thread
+_HEADS = tl.constexpr(4)  # one for each warp
+_OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
 _NAN = tl.constexpr(float("nan"))
 
 
@@ -25,12 +26,11 @@ def merge(
     A replayed graph can meet a step that needs more. Its rows then become NaN rather than stay stale.
     """
     grid = (min(schedule.capacity, result.out.tokens), -(-v.q_heads // _HEADS.value), 1)
-    launch(_merge, gpu, grid, Options(), schedule, parts, result, served_len, int(masked), v)
+    launch(_merge, gpu, grid, _OPTIONS, schedule, parts, result, served_len, int(masked), v)
 
 
 @triton.jit
 def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: int, V: tl.constexpr) -> None:
-    await_inputs(V.overlap)
     rank, ranks = tl.program_id(0), tl.num_programs(0)
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
     live, head = head < V.q_heads, tl.minimum(head, V.q_heads - 1)
@@ -38,8 +38,9 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
     request = read_request(at)
     first_part, count, _, _ = read_details(at)
     tokens, live_count = header(schedule, records.TOKENS), header(schedule, records.LIVE_COUNT)
-
     broken = (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
+    await_inputs(V.overlap)  # only now: the attention kernel before this one has already waited for the schedule
+
     if broken | (tokens > result.out.tokens):
         _fill(result, rank, result.out.tokens, ranks, head, live, _NAN, _NAN, V)
         return
@@ -57,25 +58,29 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
 def merge_parts(
     parts: Parts, first: tl.tensor, count: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr
 ) -> State:
-    BLOCK: tl.constexpr = 2048 // V.value_width if V.value_width > 64 else 32
+    BLOCK: tl.constexpr = 2048 // V.value_width if V.value_width > 128 else 16
     state = empty_state(head.shape[0], V.value_width)
     for start in range(0, count, BLOCK):
-        part = start + tl.arange(0, BLOCK)[:, None]
-        values_at, offset_at = part_starts(parts, first + part, new, head[None, :], V)
-        values = tl.load(values_at[:, :, None] + tl.arange(0, V.value_width), (part < count)[:, :, None], other=0.0)
-        offset = tl.load(offset_at, part < count, other=NEVER)
-        state = combine(state, State(values, offset, tl.load(offset_at + 1, part < count, other=0.0)))
+        values_at, offset_at = part_starts(parts, first + start, new, head, V)
+        loaded = ()  # all of a block's loads are in flight before the first is needed
+        for index in tl.static_range(BLOCK):
+            live = tl.full(head.shape, index < count - start, tl.int1)
+            weighted = load_rows(values_at + index * V.value_width, live, V.value_width, V.value_width)
+            offset = tl.load(offset_at + 2 * index, live, other=NEVER)
+            total = tl.load(offset_at + (2 * index + 1), live, other=0.0)
+            loaded = loaded + ((weighted, offset, total),)
+        for index in tl.static_range(BLOCK):
+            state = combine(state, State(*loaded[index]))
     return state
 
 
 @triton.jit
-def combine(state: State, more: State) -> State:
-    """Take in several states at once: `more` has a leading axis of parts."""
-    offset = tl.maximum(state.offset, tl.max(more.offset, 0))
+def combine(a: State, b: State) -> State:
+    offset = tl.maximum(a.offset, b.offset)
     base = softmax.or_zero(offset)
-    fade, weights = tl.exp2(state.offset - base), tl.exp2(more.offset - base[None, :])
-    values = state.weighted * fade[:, None] + tl.sum(more.weighted * weights[:, :, None], 0)
-    return State(values, offset, state.total * fade + tl.sum(more.total * weights, 0))
+    fade_a, fade_b = tl.exp2(a.offset - base), tl.exp2(b.offset - base)
+    weighted = a.weighted * fade_a[:, None] + b.weighted * fade_b[:, None]
+    return State(weighted, offset, a.total * fade_a + b.total * fade_b)
 
 
 @triton.jit

@@ -32,22 +32,20 @@ def cap_scores(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, PRECISE: 
 
 
 @triton.jit
-def update(
-    scores: tl.tensor, unit: tl.tensor, offset: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Take in `[rows, keys]`. Return the weights, the factor on what came before, and the new state."""
+def advance(top: tl.tensor, unit: tl.tensor, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in each row's top score in a new tile. Return `(slope, base, fade, offset)`.
+
+    The tile's weights are then `exp2(score * slope - base)`, and what came before is multiplied by `fade`.
+    """
     exact_unit = _round_up(unit)
-    top = tl.max(scores, 1)
     new_offset = tl.maximum(offset, top * tl.where(tl.abs(top * unit) < _HUGE, unit, exact_unit))
     base = or_zero(new_offset)
-    weights = tl.exp2(scores * tl.where(tl.abs(base) < _HUGE, unit, exact_unit)[:, None] - base[:, None])
-    fade = tl.exp2(offset - base)
-    return weights, fade, new_offset, total * fade + tl.sum(weights, 1)
+    return tl.where(tl.abs(base) < _HUGE, unit, exact_unit), base, tl.exp2(offset - base), new_offset
 
 
 @triton.jit
 def settle(offset: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """After the last `update`: undo the change of unit, if there was one."""
+    """After the last `advance`: undo the change of unit, if there was one."""
     return tl.where(tl.abs(offset) < _HUGE, offset, offset * (unit / _round_up(unit)))
 
 

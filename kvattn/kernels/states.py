@@ -59,7 +59,7 @@ def _merge_states(
     for _ in range(parts):
         offset = tl.load(lse_at, token < tokens, other=NEVER) / LN_2
         values = tl.load(out_at, live & (offset != NEVER)[:, None], other=0.0).to(tl.float32)
-        state = combine(state, State(values[None, :, :], offset[None, :], tl.full([1, _ROWS], 1.0, tl.float32)))
+        state = combine(state, State(values, offset, tl.full([_ROWS], 1.0, tl.float32)))
         out_at += outs.part_stride
         lse_at += lses.part_stride
     factor, merged = softmax.finish(state.offset, state.total, None, head)

@@ -11,6 +11,7 @@ from kvattn.kernels.variant import Tile, Variant
 
 ITEM_ROWS = 128  # query rows in one item of prefill work, whichever kernel takes it
 INVARIANT_PIECES = 16  # the most that a batch-invariant request is cut into, which bounds the scratch
+_L2_BYTES = 16 << 20  # a third of an H100's, whose two halves each keep a copy of what all processors read
 
 
 class Settings(NamedTuple):
@@ -32,43 +33,60 @@ class Policy(NamedTuple):
     invariant: bool
 
 
-def policy(v: Variant, gpu: Gpu, invariant: bool) -> Policy:
-    widest = decode(v, gpu, query_len=ITEM_ROWS).tile
-    columns = v.kv_heads * triton.cdiv(v.group, widest.heads)
-    pack = _pack(v)
-    key_bytes = (v.head_dim + v.value_dim) * (1 if v.fp8 else 4 if v.fp32 else 2)
-    return Policy(
-        # The tile's height follows the batch's longest query, which would leak into a request's bits.
-        short_len=1 if invariant else widest.rows // widest.heads,
-        workers=max(gpu.processors * 2 // columns, 1),
-        granule=widest.keys,
-        min_share=2,
-        item_tokens=ITEM_ROWS // pack,
-        item_packs=v.q_heads // pack,
-        packs_per_kv_head=v.group // pack,
-        l2_keys=(32 << 20) // key_bytes,
-        invariant=invariant,
-    )
+class Crew(NamedTuple):
+    """A number of decode programs, with their settings for queries of each length."""
+
+    policy: Policy
+    low: Settings  # the lowest tile that holds a KV head's group
+    tall: Settings
+
+    def settings(self, query_len: int) -> Settings:
+        return self.low if query_len * self.low.tile.heads <= self.low.tile.rows else self.tall
 
 
-def decode(v: Variant, gpu: Gpu, query_len: int) -> Settings:
-    """The shortest tile that holds a KV head's group if `query_len` fits in it, and else the tallest."""
+def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
+    """The crew for any batch, and perhaps a smaller one that is faster for a few requests in low tiles.
+
+    Several programs on a processor hide each other's pauses between requests. With few requests there
+    are few pauses, and one program with twice the tile leaves half as many parts to merge.
+    """
     width = max(v.head_width, v.value_width)
     tallest = 16 if v.fp32 else min(max(8192 // width, 16), 64)  # the accumulator must fit in registers
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
-    shortest = max(triton.next_power_of_2(heads), 16)
-    rows = shortest if query_len * heads <= shortest else tallest
-    keys, stages = _key_tiles(v, gpu, rows)
-    return Settings(Tile(rows, heads, keys), Options(4, stages, not v.fp32))
+    lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
+    lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
+
+    def settings(rows: int, keys: int, warps: int) -> Settings:
+        # Triton gives half of the stages after the first to page ids, so five stages hold two tiles.
+        stages = 5 if _fits(v, gpu, rows, keys) else 1
+        return Settings(Tile(rows, heads, keys), Options(warps, stages, not v.fp32))
+
+    def policy(per_processor: int, granule: int) -> Policy:
+        pack, columns = _pack(v), v.kv_heads * triton.cdiv(v.group, heads)
+        return Policy(
+            # The tile's height follows the batch's longest query, which would leak into a request's bits.
+            short_len=1 if invariant else tallest // heads,
+            workers=max(gpu.processors * per_processor // columns, 1),
+            granule=granule,
+            min_share=max(4 * keys // granule, 1),
+            item_tokens=ITEM_ROWS // pack,
+            item_packs=v.q_heads // pack,
+            packs_per_kv_head=v.group // pack,
+            l2_keys=_L2_BYTES // ((v.head_dim + v.value_dim) * (1 if v.fp8 else 4 if v.fp32 else 2)),
+            invariant=invariant,
+        )
+
+    tall = settings(tallest, keys, 4)
+    general = Crew(policy(4 if lean else 2, keys), settings(lowest, keys, 2 if lean else 4), tall)
+    if invariant or v.fp8 or v.fp32 or lowest > 16 or not _fits(v, gpu, lowest, 2 * keys):
+        return general, None
+    return general, Crew(policy(1, 2 * keys), settings(lowest, 2 * keys, 4), tall)
 
 
 def prefill(v: Variant, gpu: Gpu) -> Settings:
-    width = max(v.head_width, v.value_width)
-    rows = 16 if v.fp32 else min(16384 // width, ITEM_ROWS)
-    if gpu.shared_bytes < 128 << 10:
-        rows = max(rows // 2, 16)
-    keys, stages = _key_tiles(v, gpu, rows)
-    return Settings(Tile(rows, _pack(v), keys), Options(4, stages, not v.fp32))
+    width, keys = max(v.head_width, v.value_width), _keys(v, gpu)
+    rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
+    return Settings(Tile(rows, _pack(v), keys), Options(4, 3 if _fits(v, gpu, rows, keys) else 1, not v.fp32))
 
 
 def _pack(v: Variant) -> int:
@@ -76,10 +94,15 @@ def _pack(v: Variant) -> int:
     return math.gcd(v.group, 16)
 
 
-def _key_tiles(v: Variant, gpu: Gpu, rows: int) -> tuple[int, int]:
-    """Keys per tile, and pipeline stages, that leave shared memory for the queries."""
-    row_bytes = max(v.head_width, v.value_width) * (4 if v.fp32 else 2)
+def _row_bytes(v: Variant) -> int:
+    return max(v.head_width, v.value_width) * (4 if v.fp32 else 2)
+
+
+def _keys(v: Variant, gpu: Gpu) -> int:
     tile_bytes = (16 << 10) if gpu.shared_bytes >= 96 << 10 else (8 << 10)
-    keys = min(max(tile_bytes // row_bytes, 16), 32 if v.fp32 else 64)
-    pipelined = (rows + 4 * keys) * row_bytes + (16 << 10) <= gpu.shared_bytes
-    return keys, 3 if pipelined else 1
+    return min(max(tile_bytes // _row_bytes(v), 16), 32 if v.fp32 else 64)
+
+
+def _fits(v: Variant, gpu: Gpu, rows: int, keys: int) -> bool:
+    """Whether shared memory holds the queries, two tiles each of keys and values, and some scratch."""
+    return (rows + 4 * keys) * _row_bytes(v) + (16 << 10) <= gpu.shared_bytes

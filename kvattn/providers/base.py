@@ -69,6 +69,6 @@ class Provider(ABC, Generic[Work]):
         """Who serves each operation."""
         return dict.fromkeys(("write", "decode", "prefill"), self.name)
 
-    def query_lens_to_warm(self) -> tuple[int, ...]:
-        """Bounds on `max_query_len` that between them reach every kernel."""
-        return (1,)
+    def limits_to_warm(self) -> list[tuple[int, int]]:
+        """Sizes of static plan, as (requests, tokens), that between them reach every kernel."""
+        return [(1, 1)]

@@ -22,6 +22,7 @@ from kvattn.step import DERIVED, Limits, Step
 
 
 class Work(NamedTuple):
+    crew: tuning.Crew
     schedule: Schedule
     parts: Parts
     # The shortest and the longest query, and the longest that the decode kernel takes. None if the
@@ -44,8 +45,8 @@ class TritonProvider(Provider[Work]):
             spec.soft_cap,
             spec.window is not None,
         )
-        self.policy = tuning.policy(self.variant, self.gpu, spec.batch_invariant)
-        self._decode = [tuning.decode(self.variant, self.gpu, length) for length in (1, self.policy.short_len)]
+        self._general, self._small = tuning.crews(self.variant, self.gpu, spec.batch_invariant)
+        self._short_len = self._general.policy.short_len
         self._prefill = tuning.prefill(self.variant, self.gpu)
         turns = self.turns
         self._rotary = turns and (
@@ -57,7 +58,7 @@ class TritonProvider(Provider[Work]):
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
 
     def reserve(self, limits: Limits) -> Work:
-        return self._allocate(limits.requests, min(limits.query_len, self.policy.short_len))
+        return self._allocate(limits.requests, min(limits.query_len, self._short_len))
 
     def plan(self, step: Step, reserved: Work | None) -> Work:
         requests, work = step.kv_lens.shape[0], reserved
@@ -65,11 +66,9 @@ class TritonProvider(Provider[Work]):
             exact = None
             if step.lengths is not None:
                 q_lens = set(step.lengths.q_lens.tolist()) - {0} or {1}
-                short_lens = [length for length in q_lens if length <= self.policy.short_len]
+                short_lens = [length for length in q_lens if length <= self._short_len]
                 exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
-            work = self._allocate(
-                requests, exact[2] if exact else min(step.max_query_len, self.policy.short_len), exact
-            )
+            work = self._allocate(requests, exact[2] if exact else min(step.max_query_len, self._short_len), exact)
         batch = schedule.Batch(
             step.query_start,
             step.kv_lens,
@@ -83,7 +82,7 @@ class TritonProvider(Provider[Work]):
             int(step.slot_count != DERIVED),
             int(step.position_count != DERIVED),
         )
-        schedule.fill(self.gpu, work.schedule, batch, self.policy)
+        schedule.fill(self.gpu, work.schedule, batch, work.crew.policy)
         return work
 
     def prepare(
@@ -110,7 +109,7 @@ class TritonProvider(Provider[Work]):
         write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, self._entries(layer, kv))
 
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
-        tokens, short_len = call.q.shape[0], self.policy.short_len
+        tokens, short_len, policy = call.q.shape[0], self._short_len, work.crew.policy
         if not tokens:
             return
         scoring = Scoring(float(self.spec.scale), call.slopes, None if step.mask is None else Matrix.of(step.mask))
@@ -121,26 +120,28 @@ class TritonProvider(Provider[Work]):
 
         if longest > short_len:
             # Each long request can add one partly filled tile.
-            tiles = tokens // self.policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
-            self._run_prefill(tiles * self.policy.item_packs, inputs, result)
+            tiles = tokens // policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
+            self._run_prefill(tiles * policy.item_packs, inputs, result)
         if shortest <= short_len:
-            low, tall = self._decode
-            settings = low if longest_short * low.tile.heads <= low.tile.rows else tall
-            decode(self.gpu, self.variant, settings, self.policy.workers, inputs, result, work.parts)
+            settings = work.crew.settings(longest_short)
+            decode(self.gpu, self.variant, settings, policy.workers, inputs, result, work.parts)
         if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
             merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
         if result.out.data is not call.out:
             call.out.copy_(result.out.data)
 
-    def query_lens_to_warm(self) -> tuple[int, ...]:
-        return 1, self.policy.short_len + 1
+    def limits_to_warm(self) -> list[tuple[int, int]]:
+        return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._short_len + 1)]
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
         prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result)
 
     def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
-        parts = Parts.allocate(schedule.most_parts(requests, self.policy), short_len, self.variant, self.device)
-        return Work(schedule.allocate(requests, self.policy, self.device), parts, exact)
+        crew, small = self._general, self._small
+        if small and requests <= crew.policy.workers and small.settings(short_len) is small.low:
+            crew = small
+        parts = Parts.allocate(schedule.most_parts(requests, crew.policy), short_len, self.variant, self.device)
+        return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, exact)
 
     def _cache(self, layer: Layer) -> Cache:
         return Cache(

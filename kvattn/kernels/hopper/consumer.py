@@ -1,19 +1,19 @@
-"""A warpgroup that attends with half of an item's rows.
+"""A warpgroup that attends with half of a job's rows.
 
-Each step's softmax runs while the tensor cores multiply the previous step's weights by its values, as
-in FlashAttention-3 (arXiv 2407.08608).
+Each step scores one tile of keys and adds in the values of the tile before, as in FlashAttention-3
+(arXiv 2407.08608). One loop runs on from job to job. That carries the overlap across them, and keeps
+the code small: separate first and last steps overflow the instruction cache.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from kvattn.kernels import records, softmax
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import Channels, Job, collect, key_tiles
-from kvattn.kernels.hopper.ring import Ring, acquire, release
+from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, sum_in_thread, unpack
+from kvattn.kernels.hopper.ring import acquire, release
 from kvattn.kernels.records import Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
 from kvattn.kernels.views import Result, row_starts
@@ -33,75 +33,69 @@ def consume(
 ) -> None:
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.keys, 16])
     value_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.value_dim, 16])
-    per_row: gl.constexpr = gl.SliceLayout(1, score_layout)
-    no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
+    folded: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16])
+    q_layout: gl.constexpr = gl.DotOperandLayout(0, score_layout, 2)
+    DTYPE: gl.constexpr = channels.q.tiles.dtype
+    # Queries in registers spare shared memory a fifth of its reads, and make way early for the next job's.
+    HOLDS_Q: gl.constexpr = V.head_dim <= 128
     reach = header(schedule, records.LEFT), header(schedule, records.RIGHT)
     unit = (scale if V.soft_cap is None else gl.to_tensor(V.soft_cap)) * LOG2_E
 
-    turn, n = gl.to_tensor(HALF), 0  # uses of the ring of queries, and of the rings of keys and values
-    acquire(channels.q, turn)
-    job = collect(channels.jobs, HALF)
+    q_tile = channels.q.tiles.index(HALF).reshape([ROWS, V.head_dim])
+    if HOLDS_Q:
+        held = pack(gl.full([ROWS, V.head_dim], 0, DTYPE, q_layout))
+    no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
+    weights = operand(no_scores, DTYPE, value_layout)
+    values = gl.full([ROWS, V.value_dim], 0, gl.float32, value_layout)
+    offset = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, folded))
+    totals = gl.zeros([ROWS, 8], gl.float32, folded)  # added up across threads only when a job ends
+    turn, n, key, left, adding = -1, 0, 0, 0, False  # `left` counts the job's tiles that are still to be scored
+    job = Job(n, n, n, n, n, n, n, n, n)  # one with no rows, to start from
+
     while job.high >= 0:
-        q = channels.q.tiles.index(HALF).reshape([ROWS, V.head_dim])
-        key, tiles = key_tiles(job, T)
+        ending, ended, ended_offset = left == 0, job, offset
+        key -= T.keys
+        if ending:
+            turn += 1
+            job = collect(channels.jobs, turn, 4)
+            key, left = key_tiles(job, T)
+            offset = gl.full_like(offset, NEVER)
+            acquire(channels.q, 2 * turn)
+            if HOLDS_Q:
+                held = pack(q_tile.load(q_layout))
+                barrier()
+                release(channels.q, 2 * turn)
+        left -= 1
 
-        scores = warpgroup_mma(q, _tile(channels.k, n).permute((1, 0)), no_scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma_wait(0, deps=(scores,))
+        # The first step has no values, and the last no keys. They multiply whatever is there, and drop the product.
+        q = unpack(held, DTYPE, q_layout) if HOLDS_Q else q_tile
+        k = acquire(channels.k, n).reshape([T.keys, V.head_dim])
+        pending_scores = warpgroup_mma(q, k.permute((1, 0)), no_scores, use_acc=False, is_async=True)
+        v = acquire(channels.v, n).reshape([T.keys, V.value_dim])
+        pending_values = warpgroup_mma(weights, v, values, use_acc=adding, is_async=True)
+
+        scores = warpgroup_mma_wait(1, deps=(pending_scores,))
         release(channels.k, n)
-        offset, total = gl.full([ROWS], NEVER, gl.float32, per_row), gl.zeros([ROWS], gl.float32, per_row)
+        if not HOLDS_Q:
+            release(channels.q, 2 * turn, left == 0)
         scores = _score(scores, scale, job, key, reach, HALF, V, T)
-        exact, fade, offset, total = softmax.update(scores, unit, offset, total)
-        weights = _operand(exact, q.dtype, value_layout)
-        values = gl.full([ROWS, V.value_dim], 0, gl.float32, value_layout)
-        if (job.high + _box(V, T) - 1) // _box(V, T) * _box(V, T) > job.kv_len:
-            _scrub(_tile(channels.v, n), key, job)
-
-        for _ in range(1, tiles):
-            key -= T.keys
-            k = _tile(channels.k, n + 1)
-            pending_scores = warpgroup_mma(q, k.permute((1, 0)), no_scores, use_acc=False, is_async=True)
-            pending_values = warpgroup_mma(weights, _tile(channels.v, n), values, is_async=True)
-            scores = warpgroup_mma_wait(1, deps=(pending_scores,))
-            release(channels.k, n + 1)
-            scores = _score(scores, scale, job, key, reach, HALF, V, T)
-            exact, fade, offset, total = softmax.update(scores, unit, offset, total)
-            # ptxas would hoist the wait below above the exponentials, and so undo the overlap. Waiting
-            # again on a barrier that we hold passes at once, and its branch ends the basic block.
-            acquire(channels.v, n)
-            values, weights, total = warpgroup_mma_wait(0, deps=(pending_values, weights, total))
-            release(channels.v, n)
-            weights = _operand(exact, q.dtype, value_layout)
-            values *= _by_row(fade, value_layout)
-            n += 1
-
-        release(channels.q, turn)
-        if V.windowed:  # noqa: SIM102
-            if job.low // _box(V, T) * _box(V, T) < job.first_owned:
-                _scrub(_tile(channels.v, n), key, job)
-        pending_values = warpgroup_mma(weights, _tile(channels.v, n), values, is_async=True)
-        token, head, live = _rows(job, per_row, HALF, T)
-        factor, lse = softmax.finish(softmax.settle(offset, unit), total, result.sinks, head)
-        if result.lse is not None:
-            gl.store(result.lse + token.to(gl.int64) * V.q_heads + head, lse, live)
-        values, weights = warpgroup_mma_wait(0, deps=(pending_values, weights))
+        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(scores, folded), 1), unit, offset)
+        # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
+        # again on a barrier that we hold passes at once, and its branch ends the basic block.
+        acquire(channels.v, n)
+        values, weights, slope, base = warpgroup_mma_wait(0, deps=(pending_values, weights, slope, base))
         release(channels.v, n)
-        _store(result, (values * _by_row(factor, value_layout)).to(q.dtype), job, HALF, T)
 
+        if ending:
+            _store(result, values, softmax.settle(ended_offset, unit), gl.sum(totals, 1), ended, HALF, V, T)
+            totals = gl.zeros_like(totals)
+        # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
+        exact = gl.exp2(scores * by_row(slope, score_layout) - by_row(base, score_layout))
+        totals = totals * fade[:, None] + sum_in_thread(exact, folded)
+        weights = operand(exact, DTYPE, value_layout)
+        values *= by_row(fade, value_layout)
+        adding = not ending
         n += 1
-        turn += 2
-        acquire(channels.q, turn)
-        job = collect(channels.jobs, HALF)
-
-
-@gluon.constexpr_function
-def _box(V: Any, T: Any) -> int:
-    return min(V.page_size & -V.page_size, T.keys)
-
-
-@gluon.jit
-def _tile(ring: Ring, n: gl.tensor) -> Any:
-    tile = acquire(ring, n)
-    return tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
@@ -137,45 +131,37 @@ def _score(
         layout: gl.constexpr = scores.type.layout
         position = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout)) // T.heads
         column = gl.arange(0, T.keys, gl.SliceLayout(0, layout))[None, :]
-        visible = column <= gl.minimum(position + right, job.kv_len - key - 1)[:, None]
+        # Only these two bits of a column differ between threads. With them moved to the bound's side,
+        # the columns are constants, and do not take up 32 registers.
+        lane, column = column & 6, column & ~6
+        visible = column <= gl.minimum(position + right, job.kv_len - key - 1)[:, None] - lane
         if V.windowed:
-            visible &= column >= (position - left)[:, None]
+            visible &= column >= (position - left)[:, None] - lane
         scores = gl.where(visible, scores, NEVER)
     return scores
 
 
 @gluon.jit
-def _scrub(tile: gl.shared_memory_descriptor, key: gl.tensor, job: Job) -> None:
-    """Zero the values that TMA brought in with a page but the request does not own: 0 x NaN is NaN.
+def _store(
+    result: Result,
+    values: gl.tensor,
+    offset: gl.tensor,
+    total: gl.tensor,
+    job: Job,
+    HALF: gl.constexpr,
+    V: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    """Finish a job's rows. Plain stores, since TMA could not stop at the request's last row."""
+    per_row: gl.constexpr = offset.type.layout
+    value_layout: gl.constexpr = values.type.layout
+    token, head, live = _rows(job, per_row, HALF, T)
+    factor, lse = softmax.finish(offset, total, result.sinks, head)
+    if result.lse is not None:
+        gl.store(result.lse + token.to(gl.int64) * V.q_heads + head, lse, live)
+    out = (values * by_row(factor, value_layout)).to(result.out.data.dtype.element_ty)
 
-    Both consumers do this to the one tile. They write the same bytes, so neither waits for the other.
-    """
-    SLAB: gl.constexpr = 16
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    for slab in gl.static_range(tile.shape[0] // SLAB):
-        keys = key + slab * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, layout))
-        rows = tile.slice(slab * SLAB, SLAB)
-        rows.store(gl.where(((keys >= job.first_owned) & (keys < job.kv_len))[:, None], rows.load(layout), 0.0))
-    fence_async_shared()
-    barrier()
-
-
-@gluon.jit
-def _operand(weights: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
-
-
-@gluon.jit
-def _by_row(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _store(result: Result, out: gl.tensor, job: Job, HALF: gl.constexpr, T: gl.constexpr) -> None:
-    """Plain stores, since TMA could not stop at the request's last row."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     token, head, live = _rows(job, gl.SliceLayout(1, layout), HALF, T)
-    channel = gl.arange(0, out.shape[1], gl.SliceLayout(0, layout))
-    gl.store(
-        row_starts(result.out, token, head)[:, None] + channel[None, :], gl.convert_layout(out, layout), live[:, None]
-    )
+    starts, channel = row_starts(result.out, token, head), gl.arange(0, V.value_dim, gl.SliceLayout(0, layout))
+    gl.store(starts[:, None] + channel[None, :], gl.convert_layout(out, layout), live[:, None])

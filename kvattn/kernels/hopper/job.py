@@ -1,27 +1,31 @@
-"""An item of prefill work as the producer hands it to a consumer, through shared memory."""
+"""An item of prefill work, as it passes from warp to warp through shared memory."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kvattn.kernels import records
-from kvattn.kernels.hopper.ring import Ring
+from kvattn.kernels.hopper.compat import barrier
+from kvattn.kernels.hopper.ring import Ring, acquire, release, reserve
 from kvattn.kernels.records import Item, Schedule, header
 
-JOB_WORDS = gl.constexpr(8)
+JOB_WORDS = gl.constexpr(16)
 
 
 class Channels(NamedTuple):
-    """The shared memory between the producer and the consumers. Slot `c` of `q` belongs to consumer `c`."""
+    """The shared memory between the warps."""
 
-    q: Ring
+    jobs: Ring  # from the scheduler to all the others
+    hungry: Any  # a barrier on which the loader of keys asks for the next job
+    q: Ring  # only even uses, so one slot; its two tiles are the two consumers' halves
     k: Ring
     v: Ring
-    jobs: Any  # written before its slot of `q` is announced, and read before that is released
 
 
 class Job(NamedTuple):
+    request: gl.tensor
     token: gl.tensor  # the first row of q
     tokens: gl.tensor  # 0 or less if the rows are beyond q's end
     head: gl.tensor
@@ -30,6 +34,15 @@ class Job(NamedTuple):
     kv_len: gl.tensor
     low: gl.tensor  # some row sees each key from `low` to `high`
     high: gl.tensor  # negative when there is no more work
+
+
+_FIELDS = gl.constexpr(len(Job._fields))
+
+
+@gluon.constexpr_function
+def box_rows(V: gl.constexpr, T: gl.constexpr) -> int:
+    """The keys that one TMA copy brings: the largest power of two that divides both a page and a tile."""
+    return min(V.page_size & -V.page_size, T.keys)
 
 
 @gluon.jit
@@ -42,7 +55,8 @@ def make_job(schedule: Schedule, item: Item, q_tokens: gl.tensor, T: gl.constexp
     position = prefix + item.start
     low = gl.maximum(position - left, 0)
     high = gl.maximum(gl.minimum(position + tokens + right, request.kv_len), low)
-    return Job(token, tokens, item.pack * T.heads, position, gl.maximum(prefix - left, 0), request.kv_len, low, high)
+    first_owned = gl.maximum(prefix - left, 0)
+    return Job(request.index, token, tokens, item.pack * T.heads, position, first_owned, request.kv_len, low, high)
 
 
 @gluon.jit
@@ -54,21 +68,31 @@ def key_tiles(job: Job, T: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def post(jobs: gl.shared_memory_descriptor, consumer: gl.constexpr, job: Job) -> None:
+def post(jobs: Ring, turn: gl.tensor, job: Job) -> None:
+    """Send a job, from a partition of one warp."""
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     index = gl.arange(0, JOB_WORDS, layout)
     words = gl.zeros([JOB_WORDS], gl.int32, layout)
-    for word in gl.static_range(JOB_WORDS):
+    for word in gl.static_range(len(job)):
         words = gl.where(index == word, job[word], words)
-    jobs.index(consumer).store(words)
+    box, full = reserve(jobs, turn)
+    box.store(words)
+    barrier()
+    mbarrier.arrive(full)
 
 
 @gluon.jit
-def collect(jobs: gl.shared_memory_descriptor, consumer: gl.constexpr) -> Job:
-    # Every thread holds all the words, so picking one out costs nothing.
-    layout: gl.constexpr = gl.BlockedLayout([JOB_WORDS], [32], [4], [0])
-    words, index = jobs.index(consumer).load(layout), gl.arange(0, JOB_WORDS, layout)
+def collect(jobs: Ring, turn: gl.tensor, WARPS: gl.constexpr) -> Job:
+    words = acquire(jobs, turn).load(gl.BlockedLayout([JOB_WORDS], [32], [WARPS], [0]))
+    barrier()
     picked = ()
-    for word in gl.static_range(JOB_WORDS):
-        picked = picked + (gl.sum(gl.where(index == word, words, 0), 0),)
+    for word in gl.static_range(_FIELDS):
+        picked = picked + (pick(words, word),)
+    release(jobs, turn)
     return Job(*picked)
+
+
+@gluon.jit
+def pick(vector: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """One element as a scalar. That is free if every thread holds the vector, and two instructions if a warp does."""
+    return gl.sum(gl.where(gl.arange(0, vector.shape[0], vector.type.layout) == INDEX, vector, 0), 0)

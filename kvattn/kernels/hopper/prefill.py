@@ -1,28 +1,28 @@
-"""Ragged, paged prefill for Hopper: a persistent grid, each program one producer warp and two consumers."""
+"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, two loaders and two consumers."""
 
-import math
 from typing import Any
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvattn.kernels import tuning
 from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.hopper.consumer import ROWS, consume
-from kvattn.kernels.hopper.job import JOB_WORDS, Channels
-from kvattn.kernels.hopper.producer import produce
+from kvattn.kernels.hopper.job import JOB_WORDS, Channels, box_rows
+from kvattn.kernels.hopper.loaders import load_keys, load_values
 from kvattn.kernels.hopper.ring import make_ring
+from kvattn.kernels.hopper.scheduler import claim_jobs
 from kvattn.kernels.launch import Descriptor, Options, await_inputs, launch
 from kvattn.kernels.records import Schedule
 from kvattn.kernels.variant import Tile, Variant
 from kvattn.kernels.views import Matrix, Pages, Result
 
 _LAYOUTS = {rank: gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank) for rank in (3, 4)}
-# 168 registers a thread fill the processor. The producer then gives up all but 40 to the consumers.
+# 168 registers a thread fill the processor. The other warps then give up all but 40 to the consumers.
 _OPTIONS = Options(num_warps=4, maxnreg=168)
 
 
@@ -64,7 +64,7 @@ def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:
     """Four axes take any strides, K and V side by side among them, and make a bad page id a miss."""
     shape = [pages.count, v.kv_heads, v.page_size, v.head_dim]
     strides = [pages.page_stride or 8, pages.head_stride or 8, pages.row_stride, 1]  # an axis of size 1 may have 0
-    return _TensorMap(pages.data, shape, strides, [1, 1, math.gcd(v.page_size, tile.keys), v.head_dim], _LAYOUTS[4])
+    return _TensorMap(pages.data, shape, strides, [1, 1, box_rows.fn(v, tile), v.head_dim], _LAYOUTS[4])
 
 
 @gluon.jit
@@ -83,15 +83,19 @@ def _hopper_prefill(
     k_tiles = gl.allocate_shared_memory(k_map.dtype, [2, 1, 1, T.keys, V.head_dim], k_map.layout)
     v_tiles = gl.allocate_shared_memory(v_map.dtype, [2, 1, 1, T.keys, V.head_dim], v_map.layout)
     jobs = gl.allocate_shared_memory(gl.int32, [2, JOB_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    channels = Channels(make_ring(q_tiles, 1), make_ring(k_tiles, 2), make_ring(v_tiles, 2), jobs)
+    hungry = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(hungry, count=1)
+    channels = Channels(make_ring(jobs, 4), hungry, make_ring(q_tiles, 2), make_ring(k_tiles, 2), make_ring(v_tiles, 2))
     fence_async_shared()
     await_inputs(V.overlap)
     gl.warp_specialize(
         [
             (consume, (channels, result, schedule, scale, gl.constexpr(0), V, T)),
             (consume, (channels, result, schedule, scale, gl.constexpr(1), V, T)),
-            (produce, (channels, (q_map, k_map, v_map), table, schedule, V, T)),
+            (load_keys, (channels, k_map, table, V, T)),
+            (load_values, (channels, v_map, table, V, T)),
+            (claim_jobs, (channels, schedule, q_map, V, T)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1, 1, 1],
+        [232, 40, 40, 40],
     )

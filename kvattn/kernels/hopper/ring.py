@@ -10,6 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+DETOUR = gl.constexpr(2)  # a spare `full` barrier, for a writer that must see a tile land before its readers do
+
 
 class Ring(NamedTuple):
     tiles: Any
@@ -19,11 +21,12 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def make_ring(tiles: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
-    full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    full = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(2):
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(empty.index(slot), count=READERS)
+    mbarrier.init(full.index(DETOUR), count=1)
     return Ring(tiles, full, empty)
 
 
@@ -42,5 +45,5 @@ def acquire(ring: Ring, n: gl.tensor) -> Any:
 
 
 @gluon.jit
-def release(ring: Ring, n: gl.tensor) -> None:
-    mbarrier.arrive(ring.empty.index(n & 1))
+def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.empty.index(n & 1), pred=when)

@@ -76,6 +76,7 @@ class TorchProvider(Provider[Work]):
         slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(keys < kv_len, -1)
         k, v = self._load(layer, slots[None])
         plain = spec.soft_cap is None and call.lse is None and call.sinks is None and call.slopes is None
+        plain &= spec.dtype != torch.float32 or self.device.type != "cuda"  # where SDPA drops some of float32's bits
         block = max(_BLOCK_ELEMENTS // (spec.num_q_heads * len(keys)), 1)
         for begin in range(0, len(rows), block):
             end = min(begin + block, len(rows))

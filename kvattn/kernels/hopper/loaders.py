@@ -1,0 +1,118 @@
+"""The two warps that keep TMA ahead of the tensor cores: one for keys, and one for values.
+
+Copying small pages takes hundreds of instructions a tile. One warp doing it all would hold up the
+consumer warps that share its scheduler, and the others wait for those.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from kvattn.kernels.hopper.compat import barrier, tma_load
+from kvattn.kernels.hopper.job import Channels, Job, box_rows, collect, key_tiles, pick
+from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve
+from kvattn.kernels.views import Matrix, matrix_row
+
+_NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is sent for the next
+
+
+@gluon.jit
+def load_keys(
+    channels: Channels, k_map: tma.tensor_descriptor, table: Matrix, V: gl.constexpr, T: gl.constexpr
+) -> None:
+    turn, n = 0, 0
+    job = collect(channels.jobs, turn, 1)
+    while job.high >= 0:
+        key, tiles = key_tiles(job, T)
+        for done in range(tiles):
+            mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
+            pages = _find_pages(job, key, table, V, T)  # before waiting, which hides the latency
+            tile, full = reserve(channels.k, n)
+            _copy(tile, full, k_map, pages, job, key, V, T)
+            key -= T.keys  # from the diagonal back
+            n += 1
+        turn += 1
+        job = collect(channels.jobs, turn, 1)
+    _skip(channels.k, n)  # the consumers' last step has no keys
+
+
+@gluon.jit
+def load_values(
+    channels: Channels, v_map: tma.tensor_descriptor, table: Matrix, V: gl.constexpr, T: gl.constexpr
+) -> None:
+    turn, n, detours = 0, 1, 0
+    _skip(channels.v, turn)  # the consumers' first step has no values
+    job = collect(channels.jobs, turn, 1)
+    while job.high >= 0:
+        key, tiles = key_tiles(job, T)
+        for _ in range(tiles):
+            pages, sticks_out = _find_pages(job, key, table, V, T), _sticks_out(job, key, V, T)
+            tile, full = reserve(channels.v, n)
+            _copy(tile, channels.v.full.index(gl.where(sticks_out, DETOUR, n & 1)), v_map, pages, job, key, V, T)
+            if sticks_out:
+                mbarrier.wait(channels.v.full.index(DETOUR), detours & 1)
+                _scrub(tile.reshape([T.keys, V.value_dim]), job.first_owned - key, job.kv_len - key)
+                mbarrier.arrive(full)
+                detours += 1
+            key -= T.keys
+            n += 1
+        turn += 1
+        job = collect(channels.jobs, turn, 1)
+
+
+@gluon.jit
+def _skip(ring: Ring, n: gl.tensor) -> None:
+    _, full = reserve(ring, n)
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def _find_pages(job: Job, key: gl.tensor, table: Matrix, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """The page of each box, one to a lane. A box that no row sees gets -1, which TMA reads as zeros."""
+    BOX: gl.constexpr = box_rows(V, T)
+    first = key + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) * BOX
+    wanted = first < gl.minimum(job.high, key + T.keys)
+    if V.windowed:
+        wanted &= (first + BOX > job.low) & (job.high > job.low)
+    return gl.load(matrix_row(table, job.request) + (first.to(gl.uint32) // V.page_size), wanted, other=-1)
+
+
+@gluon.jit
+def _sticks_out(job: Job, key: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """Whether one of a tile's boxes brings in rows that the request does not own."""
+    BOX: gl.constexpr = box_rows(V, T)
+    sticks_out = gl.minimum((job.high + BOX - 1) & -BOX, key + T.keys) > job.kv_len
+    if V.windowed:
+        sticks_out |= gl.maximum(job.low & -BOX, key) < job.first_owned
+    return sticks_out
+
+
+@gluon.jit
+def _copy(
+    tile: gl.shared_memory_descriptor,
+    landed: gl.shared_memory_descriptor,
+    tensor_map: tma.tensor_descriptor,
+    pages: gl.tensor,
+    job: Job,
+    key: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    BOX: gl.constexpr = box_rows(V, T)
+    mbarrier.expect(landed, tensor_map.block_type.nbytes * (T.keys // BOX))
+    for box in gl.static_range(T.keys // BOX):
+        row = 0 if V.page_size == BOX else ((key + box * BOX).to(gl.uint32) % V.page_size).to(gl.int32)
+        tma_load(tensor_map, [pick(pages, box), job.head // V.group, row, 0], landed, tile.slice(box * BOX, BOX, dim=2))
+
+
+@gluon.jit
+def _scrub(tile: gl.shared_memory_descriptor, low: gl.tensor, high: gl.tensor) -> None:
+    """Zero the rows outside `low:high`, which came with a page but are not the request's: 0 x NaN is NaN."""
+    KEYS: gl.constexpr = tile.shape[0]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
+    for first in gl.static_range(0, KEYS, 8):
+        if (first < low) | (first + 8 > high):
+            row, rows = gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None], tile.slice(first, 8)
+            rows.store(gl.where((row >= low - first) & (row < high - first), rows.load(layout), 0.0))
+    fence_async_shared()
+    barrier()

@@ -1,0 +1,38 @@
+"""Changes of register layout that move no data between threads."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def operand(weights: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def by_row(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def max_in_thread(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Reduce `[rows, keys]` to `[rows, 8]`, as far as each thread can without its neighbours."""
+    return gl.convert_layout(gl.max(x.reshape([x.shape[0], x.shape[1] // 8, 8]), 1), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def sum_in_thread(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 8]), 1), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def pack(x: gl.tensor) -> gl.tensor:
+    """Pairs of 16-bit values as words. Carried around a loop unpacked, each would take a whole register."""
+    low, high = gl.split(x.to(gl.uint16, bitcast=True).reshape([x.shape[0], x.shape[1] // 2, 2]))
+    return low.to(gl.uint32) | (high.to(gl.uint32) << 16)
+
+
+@gluon.jit
+def unpack(words: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape([words.shape[0], words.shape[1] * 2])
+    return gl.convert_layout(halves.to(DTYPE, bitcast=True), LAYOUT, assert_trivial=True)
