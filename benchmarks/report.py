@@ -56,9 +56,9 @@ def chart(rows: list[Row], title: str, path: Path) -> None:
     colours = ["#c4622d" if compared and round(value, 2) < 1 else "#2d6fa8" for value in values]
     bars = axes.barh([row.case for row in rows], values, color=colours)
     labels = [
-        f"{value:.2f} × {row.best_peer}" if compared else f"{value:.1f}"
+        f"{value:.2f} x {row.best_peer}" if compared else f"{value:.1f}"
         for row, value in zip(rows, values, strict=True)
-    ]  # noqa: RUF001
+    ]
     axes.bar_label(bars, labels, padding=4, fontsize=8)
     if compared:
         axes.axvline(1, color="black", linewidth=0.8)

@@ -27,7 +27,7 @@ class ChatText:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         self.stop = {self.tokenizer.eos_token_id}
         for file in (folder / "config.json", folder / "generation_config.json"):
-            ids = json.loads(file.read_text(encoding="utf-8")).get("eos_token_id") if file.exists() else None
+            ids = json.loads(file.read_text(encoding="utf-8-sig")).get("eos_token_id") if file.exists() else None
             self.stop.update(ids if isinstance(ids, list) else [ids])
 
     def encode(self, prompt: str) -> list[int]:

@@ -129,11 +129,16 @@ def fetch(name: str) -> Path:
 
 
 def read_config(folder: Path) -> Config:
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    try:
+        config = {**json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))}
+    except (ValueError, TypeError) as error:
+        raise UnsupportedModelError(f"{folder / 'config.json'} is not a JSON object: {error}") from None
     if config.get("model_type") not in ARCHITECTURES:
         raise UnsupportedModelError(f"this example runs {', '.join(ARCHITECTURES)}, not {config.get('model_type')}")
     if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
         raise UnsupportedModelError("this example runs unquantised models with SiLU activations")
+    if missing := [key for key in _KEYS[:-1] if key not in config]:
+        raise UnsupportedModelError(f"{folder / 'config.json'} lacks {', '.join(missing)}")
     return {"rms_norm_eps": 1e-6} | config
 
 

@@ -72,7 +72,7 @@ def _from_lists(name: str, given: object, shape: Sequence[int | str], boolean: b
         width = max(map(len, rows), default=0)
         if boolean and any(len(row) != width for row in rows):
             raise ValueError(f"{name} must have rows of one length, got lengths {sorted(set(map(len, rows)))}")
-        table = np.full((len(rows), width), -1, np.bool_ if boolean else np.int64)
+        table: NDArray[Any] = np.full((len(rows), width), -1, np.bool_ if boolean else np.int64)
         for target, row in zip(table, rows, strict=True):
             target[: len(row)] = row
         return table

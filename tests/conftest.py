@@ -30,3 +30,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         if item.get_closest_marker("checkpoint") and os.environ.get("HF_HUB_OFFLINE") == "1":
             item.add_marker(pytest.mark.skip(reason="HF_HUB_OFFLINE is set"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--random-specs", type=int, default=8, help="how many random specs test_random.py draws")
+
+
+def pytest_generate_tests(metafunc):
+    if "spec_seed" in metafunc.fixturenames:
+        metafunc.parametrize("spec_seed", range(metafunc.config.getoption("random_specs")))

@@ -162,7 +162,7 @@ class Batch:
             if q_len:
                 rows = self.rows(request)
                 out[rows], lse[rows] = oracle.attend(
-                    self.rotated(self.q, request, positions),
+                    self.rotated(self.q, request, positions).to(spec.dtype),
                     *self.stored(request),
                     scale=spec.scale,
                     causal=spec.causal if causal is None else causal,
@@ -182,8 +182,8 @@ class Batch:
         assert_close(out, want, self.spec.dtype)
         if lse is not None:
             assert lse.dtype == FP32
-            # A rotated q is rounded to its dtype, which moves the scores. Nothing else is below float32.
-            slack = 8 * TOLERANCE[self.spec.dtype] if self.spec.rotary else 2e-4
+            # Now and then a rotated q rounds the other way than the oracle's. Nothing else is below float32.
+            slack = TOLERANCE[self.spec.dtype] + 2e-4 if self.spec.rotary else 2e-4
             torch.testing.assert_close(lse.double(), want_lse, atol=slack, rtol=1e-5)
 
     def check_stored(self, positions=None):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, PagedKVCache, Rotary
-from tests.compile_kernels import TARGETS
 from tests.harness import (
     BF16,
     DEVICE,
@@ -29,11 +28,11 @@ ROTARY = Rotary(1e4, 4096)
 
 @needs_triton
 @pytest.mark.skipif(GPU, reason="with a GPU, the other tests compile and run every kernel")
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_without_a_gpu(target):
+def test_every_kernel_compiles_for_hopper_without_a_gpu():
+    """`make compile` does the same for the other GPUs and versions of Triton."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.compile_kernels", target], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.compile_kernels", "sm_90"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
 

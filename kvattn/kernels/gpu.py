@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -39,7 +40,7 @@ def obstacle(device: torch.device) -> str | None:
 def find(device: torch.device) -> Gpu:
     if INTERPRETING:
         return Gpu("interpreter", 0, processors=4, shared_bytes=227 << 10)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Gpu("hip", card.gcnArchName.split(":")[0], card.multi_processor_count, 64 << 10, device.index)
     capability = card.major * 10 + card.minor

@@ -36,7 +36,11 @@ def run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, on -inf and NaN, which are in order here
         stack.enter_context(mock.patch.multiple(_Builder, cast_impl=_rounding_cast, create_dot=_widening_dot))
-        patches = {"_patch_lang": patch_language_once, "_patch_lang_tensor": _patch_index, "_implicit_cvt": _argument}
+        patches: dict[str, Any] = {
+            "_patch_lang": patch_language_once,
+            "_patch_lang_tensor": _patch_index,
+            "_implicit_cvt": _argument,
+        }
         stack.enter_context(mock.patch.multiple(interpreter, **patches))
         builder = interpreter.interpreter_builder  # it would compute overflow checks, only to drop them
         stack.enter_context(mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)))

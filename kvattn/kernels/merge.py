@@ -68,7 +68,7 @@ def merge_parts(
             weighted = load_rows(values_at + index * V.value_width, live, V.value_width, V.value_width)
             offset = tl.load(offset_at + 2 * index, live, other=NEVER)
             total = tl.load(offset_at + (2 * index + 1), live, other=0.0)
-            loaded = loaded + ((weighted, offset, total),)
+            loaded = loaded + ((weighted, offset, total),)  # type: ignore[assignment]
         for index in tl.static_range(BLOCK):
             state = combine(state, State(*loaded[index]))
     return state

@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
 
 
 class Request(NamedTuple):
-    index: tl.tensor  # type: ignore[assignment]
+    index: tl.tensor
     first_token: tl.tensor
     q_len: tl.tensor
     kv_len: tl.tensor

@@ -31,7 +31,7 @@ class Provider(ABC, Generic[Work]):
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
         self.spec, self.page_size, self.device = spec, page_size, device
-        self.turns = spec.rotary and Turns.of(spec.rotary, spec.head_dim, device)
+        self.turns = Turns.of(spec.rotary, spec.head_dim, device) if spec.rotary else None
 
     @abstractmethod
     def reserve(self, limits: Limits) -> Work:
@@ -62,7 +62,7 @@ class Provider(ABC, Generic[Work]):
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
         """Fill every row of `call.out` and `call.lse`."""
 
-    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:  # noqa: B027
+    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
         """Raise ValueError, before anything is written, if `attend` would not serve these options."""
 
     def explain(self, layer: Layer | None) -> dict[str, str]:

@@ -87,9 +87,9 @@ def collect(jobs: Ring, turn: gl.tensor, WARPS: gl.constexpr) -> Job:
     barrier()
     picked = ()
     for word in gl.static_range(_FIELDS):
-        picked = picked + (pick(words, word),)
+        picked = picked + (pick(words, word),)  # type: ignore[assignment]
     release(jobs, turn)
-    return Job(*picked)
+    return Job(*picked)  # type: ignore[call-arg]
 
 
 @gluon.jit

@@ -26,7 +26,7 @@ _LAYOUTS = {rank: gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=
 _OPTIONS = Options(num_warps=4, maxnreg=168)
 
 
-class _TensorMap(TensorDescriptor, Descriptor):  # type: ignore[misc]
+class _TensorMap(TensorDescriptor, Descriptor):
     """Skips Triton's checks, which cost more than the launch. The provider has made them."""
 
     def __post_init__(self) -> None:

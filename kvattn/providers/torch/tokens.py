@@ -19,7 +19,8 @@ class Work(NamedTuple):
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "Work":
         sizes = [max(requests, 1) + 1, max(requests, 1), 7]
-        return cls(*torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes), static=static)  # type: ignore[call-arg, misc]
+        query_start, kv_lens, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
+        return cls(query_start, kv_lens, settings, static)
 
     def fill(self, step: Step) -> None:
         requests = len(step.kv_lens)
