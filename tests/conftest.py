@@ -39,3 +39,11 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "spec_seed" in metafunc.fixturenames:
         metafunc.parametrize("spec_seed", range(metafunc.config.getoption("random_specs")))
+
+
+@pytest.fixture(autouse=True)
+def share_the_gpu():
+    """Workers run side by side, so none may sit on the gigabytes that one test needed."""
+    yield
+    if GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
