@@ -96,7 +96,7 @@ class AttentionBackend(Handled):
         """An empty plan at fixed addresses, for CUDA graphs. Refill it with `plan(metadata, out=static)`.
 
         A graph launches the kernels that `max_query_len` allowed at its capture: the smaller of this
-        one and the metadata's. Replayed on a longer query, it gives NaN for that request.
+        one and the metadata's. Replayed on a longer query, it gives NaN, not a wrong number.
         """
         requests = checks.integer("max_requests", max_requests, 1, checks.MAX_REQUESTS)
         tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKENS)

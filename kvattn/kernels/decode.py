@@ -20,7 +20,7 @@ from kvattn.kernels.attention import (
 )
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch
-from kvattn.kernels.records import NONE, read_details, read_request, record
+from kvattn.kernels.records import NONE, header, read_details, read_request, record
 from kvattn.kernels.tuning import Settings
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Pointer, Result, store_rows
@@ -55,25 +55,32 @@ def part_starts(
 
 
 def decode(
-    gpu: Gpu, v: Variant, settings: Settings, workers: int, inputs: Inputs, result: Result, parts: Parts
+    gpu: Gpu, v: Variant, settings: Settings, workers: int, above: int, inputs: Inputs, result: Result, parts: Parts
 ) -> None:
-    """Finish the requests that are in one piece, and leave the others' parts for `merge`."""
+    """Finish the requests that are in one piece, and leave the others' parts for `merge`.
+
+    Does nothing unless the step's longest short query is over `above` tokens and fits in the tile. So a
+    host that does not know that length launches each height of tile, and one of them does the work.
+    """
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
     columns = v.kv_heads * -(-v.group // settings.tile.heads)
-    launch(_decode, gpu, (columns, workers, 1), settings.options, inputs, result, parts, v, settings.tile)
+    launch(_decode, gpu, (columns, workers, 1), settings.options, inputs, result, parts, above, v, settings.tile)
 
 
 @triton.jit
-def _decode(inputs: Inputs, result: Result, parts: Parts, V: tl.constexpr, T: tl.constexpr) -> None:
+def _decode(inputs: Inputs, result: Result, parts: Parts, above: int, V: tl.constexpr, T: tl.constexpr) -> None:
     await_inputs(V.overlap)
     BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
     first_head = tl.program_id(0) // BLOCKS * V.group + tl.program_id(0) % BLOCKS * T.heads
+    longest = header(inputs.schedule, records.LONGEST_SHORT)
+    chosen = (longest > above) & (longest <= T.rows // T.heads)
     piece = tl.program_id(1)
     while piece != NONE:
         at = record(inputs.schedule, records.PIECES, piece)
         request = read_request(at)
         begin, end, part, piece = read_details(at)
-        if request.q_len > 0:
+        piece = tl.where(chosen, piece, NONE)
+        if chosen & (request.q_len > 0):
             query = load_query(inputs, request, 0, first_head, V, T)
             state = empty_state(T.rows, V.value_width)
             for start in range(begin, end, T.keys):

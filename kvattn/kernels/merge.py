@@ -23,7 +23,7 @@ def merge(
 ) -> None:
     """`served_len` and `masked` say what the kernels before this one were launched for.
 
-    A replayed graph can meet a step that needs more. Its rows then become NaN rather than stay stale.
+    A replayed graph can meet a step that needs more. The rows it cannot serve then become NaN, rather than stay stale.
     """
     grid = (min(schedule.capacity, result.out.tokens), -(-v.q_heads // _HEADS.value), 1)
     launch(_merge, gpu, grid, _OPTIONS, schedule, parts, result, served_len, int(masked), v)
@@ -38,7 +38,8 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
     request = read_request(at)
     first_part, count, _, _ = read_details(at)
     tokens, live_count = header(schedule, records.TOKENS), header(schedule, records.LIVE_COUNT)
-    broken = (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
+    unserved = header(schedule, records.LONGEST_SHORT) > served_len  # then the decode kernel may have done nothing
+    broken = unserved | (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
     await_inputs(V.overlap)  # only now: the attention kernel before this one has already waited for the schedule
 
     if broken | (tokens > result.out.tokens):

@@ -28,7 +28,8 @@ HAS_MASK = tl.constexpr(6)
 HAS_SLOTS = tl.constexpr(7)
 HAS_POSITIONS = tl.constexpr(8)
 BROKEN = tl.constexpr(9)  # query_start makes no sense, so there is no work and the output is NaN
-TICKET = tl.constexpr(10)  # a persistent kernel's next item; 0 between launches
+LONGEST_SHORT = tl.constexpr(10)  # the longest query that the decode kernel has
+TICKET = tl.constexpr(11)  # a persistent kernel's next item; 0 between launches
 
 # The tables.
 LIVE = tl.constexpr(0)

@@ -105,7 +105,7 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
     if index == 0:
         length, _ = tl.split(line)
         _idle_workers(schedule, policy, tl.where(whole, length, tl.cdiv(length, share)))
-        _write_header(schedule, batch, live_count, long_count, tile_count * policy.item_packs)
+        _write_header(schedule, batch, policy, live_count, long_count, tile_count * policy.item_packs)
 
 
 @triton.jit
@@ -215,14 +215,19 @@ def _idle_workers(schedule: Schedule, policy: Policy, busy: tl.tensor) -> None:
 
 
 @triton.jit
-def _write_header(schedule: Schedule, batch: Batch, lives: tl.tensor, longs: tl.tensor, items: tl.tensor) -> None:
+def _write_header(
+    schedule: Schedule, batch: Batch, policy: Policy, lives: tl.tensor, longs: tl.tensor, items: tl.tensor
+) -> None:
     tokens = tl.load(batch.query_start + batch.requests)
     broken = (tl.load(batch.query_start) != 0) | (tokens > batch.max_tokens) | (items > _MAX_ITEMS)
+    longest_short = 0
     for start in range(0, batch.requests, _BLOCK):
         index = start + tl.arange(0, _BLOCK)
         begin = tl.load(batch.query_start + index, index < batch.requests, other=0)
         end = tl.load(batch.query_start + index + 1, index < batch.requests, other=0)
         broken |= tl.sum((end < begin).to(tl.int32)) > 0
+        load = _measure(batch, policy, index)
+        longest_short = tl.maximum(longest_short, tl.max(tl.where(load.granules > 0, load.request.q_len, 0)))
     tl.store(schedule.data + records.TOKENS, tl.where(broken, 0, tokens))
     tl.store(schedule.data + records.LIVE_COUNT, tl.where(broken, 0, lives))
     tl.store(schedule.data + records.LONG_COUNT, longs)
@@ -233,4 +238,5 @@ def _write_header(schedule: Schedule, batch: Batch, lives: tl.tensor, longs: tl.
     tl.store(schedule.data + records.HAS_SLOTS, batch.has_slots)
     tl.store(schedule.data + records.HAS_POSITIONS, batch.has_positions)
     tl.store(schedule.data + records.BROKEN, broken.to(tl.int32))
+    tl.store(schedule.data + records.LONGEST_SHORT, longest_short)
     tl.store(schedule.data + records.TICKET, 0)

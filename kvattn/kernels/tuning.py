@@ -40,8 +40,10 @@ class Crew(NamedTuple):
     low: Settings  # the lowest tile that holds a KV head's group
     tall: Settings
 
-    def settings(self, query_len: int) -> Settings:
-        return self.low if query_len * self.low.tile.heads <= self.low.tile.rows else self.tall
+    @property
+    def low_len(self) -> int:
+        """The longest query that fits in the low tile."""
+        return self.low.tile.rows // self.low.tile.heads
 
 
 def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:

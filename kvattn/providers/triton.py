@@ -123,8 +123,11 @@ class TritonProvider(Provider[Work]):
             tiles = tokens // policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
             self._run_prefill(tiles * policy.item_packs, inputs, result)
         if shortest <= short_len:
-            settings = work.crew.settings(longest_short)
-            decode(self.gpu, self.variant, settings, policy.workers, inputs, result, work.parts)
+            crew, low_len = work.crew, work.crew.low_len
+            if longest_short <= low_len or work.exact is None:
+                decode(self.gpu, self.variant, crew.low, policy.workers, 0, inputs, result, work.parts)
+            if longest_short > low_len:
+                decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, inputs, result, work.parts)
         if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
             merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
         if result.out.data is not call.out:
@@ -138,7 +141,7 @@ class TritonProvider(Provider[Work]):
 
     def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
         crew, small = self._general, self._small
-        if small and requests <= crew.policy.workers and small.settings(short_len) is small.low:
+        if small and requests <= crew.policy.workers and short_len <= small.low_len:
             crew = small
         parts = Parts.allocate(schedule.most_parts(requests, crew.policy), short_len, self.variant, self.device)
         return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, exact)

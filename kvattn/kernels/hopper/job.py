@@ -18,7 +18,7 @@ class Channels(NamedTuple):
     """The shared memory between the warps."""
 
     jobs: Ring  # from the scheduler to all the others
-    hungry: Any  # a barrier on which the loader of keys asks for the next job
+    hungry: Any  # a barrier on which the loader asks for the next job
     q: Ring  # only even uses, so one slot; its two tiles are the two consumers' halves
     k: Ring
     v: Ring

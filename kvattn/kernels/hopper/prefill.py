@@ -1,4 +1,4 @@
-"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, two loaders and two consumers."""
+"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, a loader and two consumers."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.hopper.consumer import ROWS, consume
 from kvattn.kernels.hopper.job import JOB_WORDS, Channels, box_rows
-from kvattn.kernels.hopper.loaders import load_keys, load_values
+from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.ring import make_ring
 from kvattn.kernels.hopper.scheduler import claim_jobs
 from kvattn.kernels.launch import Descriptor, Options, await_inputs, launch
@@ -85,17 +85,16 @@ def _hopper_prefill(
     jobs = gl.allocate_shared_memory(gl.int32, [2, JOB_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     hungry = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(hungry, count=1)
-    channels = Channels(make_ring(jobs, 4), hungry, make_ring(q_tiles, 2), make_ring(k_tiles, 2), make_ring(v_tiles, 2))
+    channels = Channels(make_ring(jobs, 3), hungry, make_ring(q_tiles, 2), make_ring(k_tiles, 2), make_ring(v_tiles, 2))
     fence_async_shared()
     await_inputs(V.overlap)
     gl.warp_specialize(
         [
             (consume, (channels, result, schedule, scale, gl.constexpr(0), V, T)),
             (consume, (channels, result, schedule, scale, gl.constexpr(1), V, T)),
-            (load_keys, (channels, k_map, table, V, T)),
-            (load_values, (channels, v_map, table, V, T)),
+            (load_tiles, (channels, k_map, v_map, table, V, T)),
             (claim_jobs, (channels, schedule, q_map, V, T)),
         ],
-        [4, 1, 1, 1],
-        [232, 40, 40, 40],
+        [4, 1, 1],
+        [232, 40, 40],
     )

@@ -1,7 +1,7 @@
-"""The two warps that keep TMA ahead of the tensor cores: one for keys, and one for values.
+"""The warp that keeps TMA ahead of the tensor cores.
 
-Copying small pages takes hundreds of instructions a tile. One warp doing it all would hold up the
-consumer warps that share its scheduler, and the others wait for those.
+Its instructions hold up the consumer warps that share its scheduler, so it is kept short. A second
+warp for the values would only hold up more of them.
 """
 
 from triton.experimental import gluon
@@ -17,36 +17,25 @@ _NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is 
 
 
 @gluon.jit
-def load_keys(
-    channels: Channels, k_map: tma.tensor_descriptor, table: Matrix, V: gl.constexpr, T: gl.constexpr
+def load_tiles(
+    channels: Channels,
+    k_map: tma.tensor_descriptor,
+    v_map: tma.tensor_descriptor,
+    table: Matrix,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> None:
-    turn, n = 0, 0
+    turn, n, detours = 0, 0, 0
+    _skip(channels.v, n)  # the consumers' first step has no values
     job = collect(channels.jobs, turn, 1)
     while job.high >= 0:
         key, tiles = key_tiles(job, T)
         for done in range(tiles):
             mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
-            pages = _find_pages(job, key, table, V, T)  # before waiting, which hides the latency
+            pages, sticks_out = _find_pages(job, key, table, V, T), _sticks_out(job, key, V, T)
             tile, full = reserve(channels.k, n)
             _copy(tile, full, k_map, pages, job, key, V, T)
-            key -= T.keys  # from the diagonal back
-            n += 1
-        turn += 1
-        job = collect(channels.jobs, turn, 1)
-    _skip(channels.k, n)  # the consumers' last step has no keys
-
-
-@gluon.jit
-def load_values(
-    channels: Channels, v_map: tma.tensor_descriptor, table: Matrix, V: gl.constexpr, T: gl.constexpr
-) -> None:
-    turn, n, detours = 0, 1, 0
-    _skip(channels.v, turn)  # the consumers' first step has no values
-    job = collect(channels.jobs, turn, 1)
-    while job.high >= 0:
-        key, tiles = key_tiles(job, T)
-        for _ in range(tiles):
-            pages, sticks_out = _find_pages(job, key, table, V, T), _sticks_out(job, key, V, T)
+            n += 1  # a tile's values are used one step after its keys
             tile, full = reserve(channels.v, n)
             _copy(tile, channels.v.full.index(gl.where(sticks_out, DETOUR, n & 1)), v_map, pages, job, key, V, T)
             if sticks_out:
@@ -54,10 +43,10 @@ def load_values(
                 _scrub(tile.reshape([T.keys, V.value_dim]), job.first_owned - key, job.kv_len - key)
                 mbarrier.arrive(full)
                 detours += 1
-            key -= T.keys
-            n += 1
+            key -= T.keys  # from the diagonal back
         turn += 1
         job = collect(channels.jobs, turn, 1)
+    _skip(channels.k, n)  # and their last has no keys
 
 
 @gluon.jit
