@@ -26,7 +26,8 @@ compile-%: .venv/has-dev
 
 # Without torch's caching allocator, each tensor has bounds of its own for the sanitizer to check.
 sanitize: .venv/has-dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m memcheck -k 'not torch'
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes application-only \
+		$(BIN)/python -m tests.memcheck
 
 benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks.scoreboard $(ARGS)

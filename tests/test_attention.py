@@ -53,7 +53,6 @@ def test_work_is_dealt_correctly_for_any_batch(provider, requests):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("bounded", [False, True])
-@pytest.mark.memcheck
 def test_device_metadata_is_served_with_or_without_bounds(provider, as_if_on_device, dtype, bounded):
     batch = make_batch(provider, SHORT, make_spec(rotary=ROTARY), padding=2)
     metadata = batch.metadata()
@@ -106,14 +105,12 @@ def test_tree_mask_replaces_the_causal_rule_among_new_tokens(provider, as_if_on_
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.memcheck
 def test_window_cap_sinks_and_lse_together(provider, dim):
     batch = make_batch(provider, SHORT, make_spec((8, 1), dim, window=45, soft_cap=4.0, rotary=ROTARY), page_size=64)
     batch.forward_and_check(sinks=per_head(batch.spec)[0])
 
 
 @pytest.mark.parametrize("kv_dtype", [None, E4M3])
-@pytest.mark.memcheck
 def test_every_option_at_once(provider, kv_dtype):
     rotary = Rotary(500.0, 1 << 14, dim=24, interleaved=True)
     spec = make_spec((6, 2), 80, value_dim=48, kv_dtype=kv_dtype, window=60, soft_cap=3.0, scale=0.2, rotary=rotary)
@@ -138,7 +135,6 @@ def test_fp8_cache_takes_queries_outside_the_range_of_fp16(provider, size):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.memcheck
 def test_attend_allows_more_queries_than_keys(provider, as_if_on_device, on_device):
     batch = make_batch(provider, [(150, 20), (3, 0), (70, 0), (5, 2), (1, 9)])
     batch.attend_and_check(on_device=on_device, sinks=per_head(batch.spec)[0])

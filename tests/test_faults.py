@@ -382,7 +382,6 @@ def test_batch_invariant_request_has_the_same_bits_anywhere(provider, as_if_on_d
 
 
 @pytest.mark.parametrize("page", [-1, 10**6, 2**31 - 1, -(2**31), 2**32 + 1])
-@pytest.mark.memcheck
 def test_bad_page_id_on_the_device_reads_as_zeros_and_is_never_written(provider, as_if_on_device, page):
     batch = make_batch(provider, [(1, 40), (70, 96)]).fill_new_tokens()
     table = batch.table.clone()
@@ -398,7 +397,6 @@ def test_bad_page_id_on_the_device_reads_as_zeros_and_is_never_written(provider,
     assert batch.pages[1][untouched].isnan().all()
 
 
-@pytest.mark.memcheck
 def test_bad_slots_on_the_device_are_skipped(provider, as_if_on_device):
     backend, v = make_backend(provider, ONE_HEAD, num_pages=2), rows(range(1, 7))
     backend.write(0, v, v, slot_mapping=resident([32, -1, 2**32 + 3, 17, -(2**40), 2**62], torch.int64))
@@ -422,7 +420,6 @@ def test_bad_slots_on_the_device_are_skipped(provider, as_if_on_device):
     ],
     ids=str,
 )
-@pytest.mark.memcheck
 def test_device_metadata_that_makes_no_sense_gives_nan_and_not_a_guess(provider, as_if_on_device, change, spoiled):
     batch = make_batch(provider, [*BOTH_KERNELS, (2, 9)]).fill_new_tokens()
     change = {name: resident(value) if isinstance(value, list) else value for name, value in change.items()}

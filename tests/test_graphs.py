@@ -45,7 +45,6 @@ class Graph:
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.memcheck
 def test_static_plan_is_refilled_with_batches_of_any_size(provider, as_if_on_device, on_device):
     backend = make_backend(provider, SPEC, num_pages=64)
     static = backend.static_plan(4, 48, 400)

@@ -17,7 +17,6 @@ def by_kernel(outs, lses):
 
 @pytest.mark.parametrize("merge", [merge_states, by_kernel] if TRITON else [merge_states])
 @pytest.mark.parametrize(("dtype", "dim"), [(FP32, 64), (BF16, 200)])
-@pytest.mark.memcheck
 def test_parts_over_disjoint_keys_merge_into_the_whole(merge, dtype, dim):
     torch.manual_seed(0)
     q, k, v = (torch.randn(tokens, 3, dim, device=DEVICE) for tokens in (5, 40, 40))

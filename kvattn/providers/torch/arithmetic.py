@@ -17,8 +17,8 @@ def rotate(x: torch.Tensor, positions: torch.Tensor, turns: Turns) -> torch.Tens
     angles = (positions[:, None, None] * turns.steps).float() * RADIANS_PER_STEP
     own = x[..., :dim].float()
     partner = own.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if turns.interleaved else own.roll(dim // 2, -1)
-    rotated = own * (angles.cos() * turns.gain) + partner * (angles.sin() * turns.gain)
-    return torch.cat([rotated, x[..., dim:].float()], -1)
+    rotated = (own * angles.cos()).add_(partner * angles.sin()).mul_(turns.gain)
+    return rotated if dim == x.shape[-1] else torch.cat([rotated, x[..., dim:].float()], -1)
 
 
 class Keys(NamedTuple):

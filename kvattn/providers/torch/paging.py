@@ -37,7 +37,7 @@ def store(
     pages, rows = pages.view(bits), rows.to(dtype).view(bits)
     inside = (slots >= 0) & (slots < len(pages) * page_size)
     if pages.is_cpu:
-        slots, rows = slots[inside], rows[inside]
+        slots, rows = (slots, rows) if inside.all() else (slots[inside], rows[inside])
     else:
         # Selecting would wait for the device. A token that is left out repeats one that is stored
         # instead, or, if none is, rewrites slot 0 with what it holds.

@@ -64,7 +64,8 @@ class TorchProvider(Provider[Work]):
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
                 self._attend_request(step, layer, call, request, range(starts[request], starts[request + 1]), kv_len)
-            _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
+            if len(call.q) > starts[-1]:
+                _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
     def _attend_request(self, step: Step, layer: Layer, call: Call, request: int, rows: range, kv_len: int) -> None:
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""

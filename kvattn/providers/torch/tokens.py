@@ -13,16 +13,18 @@ class Work(NamedTuple):
 
     query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
     kv_lens: torch.Tensor  # int64 [capacity]
-    settings: torch.Tensor  # int64, as unpacked in `locate`
+    settings: torch.Tensor  # int64, as unpacked in `_locate`
     static: bool
+    located: dict[int, "Tokens"]  # by number of rows; kept only on a CPU, where no graph can be replayed
 
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "Work":
         sizes = [max(requests, 1) + 1, max(requests, 1), 7]
         query_start, kv_lens, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
-        return cls(query_start, kv_lens, settings, static)
+        return cls(query_start, kv_lens, settings, static, {})
 
     def fill(self, step: Step) -> None:
+        self.located.clear()
         requests = len(step.kv_lens)
         self.query_start[:requests] = step.query_start[:-1]
         self.query_start[requests:] = step.query_start[-1:]
@@ -56,6 +58,13 @@ class Tokens(NamedTuple):
 
 
 def locate(step: Step, work: Work, rows: int, page_size: int) -> Tokens:
+    tokens = work.located.get(rows) or _locate(step, work, rows, page_size)
+    if work.kv_lens.is_cpu:
+        work.located[rows] = tokens
+    return tokens
+
+
+def _locate(step: Step, work: Work, rows: int, page_size: int) -> Tokens:
     right, masked, slots_given, positions_given, max_tokens, max_query_len, max_kv_len = work.settings
     starts, index = work.query_start, torch.arange(rows, device=work.kv_lens.device)
     request = torch.searchsorted(starts[1:], index, right=True).clamp(max=len(work.kv_lens) - 1)

@@ -1,0 +1,64 @@
+"""Launches every kernel on sound and on hostile metadata, for compute-sanitizer to watch: `make sanitize`.
+
+The suite checks the numbers. This does little besides launching, because the sanitizer is slow.
+"""
+
+import sys
+from itertools import accumulate
+
+import torch
+
+from kvattn import AttentionMetadata, Rotary, merge_states
+from tests.harness import DEVICE, E4M3, make_backend, make_spec, resident
+
+ROTARY, PAGES = Rotary(1e4, 1024), 24
+LAYERS = {  # spec, page size, options of the call
+    "plain": (make_spec((8, 2), 128, rotary=ROTARY), 16, ()),
+    "windowed": (make_spec((3, 1), 64, window=45, soft_cap=4.0), 48, ("sinks",)),
+    "wide": (make_spec((2, 1), 256, batch_invariant=True), 16, ()),
+    "odd": (make_spec((6, 2), 80, value_dim=24, kv_dtype=E4M3, window=60), 5, ("alibi_slopes", "mask")),
+}
+WILD = [-1, PAGES, PAGES + 1, 10**6, 2**31 - 1, -(2**31)]
+
+
+def steps(q_lens, page_size):
+    """Keyword arguments for `AttentionMetadata`, each with one thing wrong but the first two."""
+    starts, kv_lens = [0, *accumulate(q_lens)], [701, 333, 190]
+    columns, tokens = -(-701 // page_size), starts[-1]
+    sound = {"query_start": starts, "kv_lens": kv_lens, "block_table": [[PAGES - 1] * columns] * 3}
+    yield sound
+    yield sound | {"kv_lens": [0, 1, 2]}
+    yield sound | {"block_table": [(WILD * columns)[row : row + columns] for row in range(3)]}
+    yield sound | {"slot_mapping": ([*WILD, PAGES * page_size, PAGES * page_size - 1] * tokens)[:tokens]}
+    yield sound | {"slot_mapping": [0]}
+    yield sound | {"kv_lens": [2**31 - 1, -7, columns * page_size + 1]}
+    yield sound | {"query_start": [0, 1, 2, tokens + 500]}
+    yield sound | {"query_start": [-9, tokens, 1, 2**31 - 1]}
+    yield sound | {"query_start": [0, tokens, 0, tokens]}
+
+
+def run(name):
+    spec, page_size, options = LAYERS[name]
+    backend, launched = make_backend("auto", spec, PAGES, page_size), 0
+    per_head = {option: torch.ones(spec.num_q_heads, device=DEVICE) for option in options if option != "mask"}
+    shapes = (spec.num_q_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim), (spec.num_kv_heads, spec.value_dim)
+    for q_lens in ([1, 1, 1], [1, 9, 150]):
+        q, k, v = (torch.randn(sum(q_lens), *shape, dtype=spec.dtype).to(DEVICE) for shape in shapes)
+        mask = torch.ones(len(q), max(q_lens), dtype=torch.bool, device=DEVICE) if "mask" in options else None
+        static = backend.static_plan(3, len(q), 701) if len(q) > 3 else None
+        for step in steps(q_lens, page_size):
+            arrays = {field: resident(values) for field, values in step.items()}
+            metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask)
+            for reused in {None, static}:
+                out, lse = backend.forward(0, q, k, v, backend.plan(metadata, out=reused), return_lse=True, **per_head)
+                launched += 1
+        slots = resident([PAGES * page_size, -1, 2**40], torch.int64)
+        backend.write(0, k, v, slot_mapping=slots, positions=slots if spec.rotary else None)
+    merge_states([out, out], [lse, lse])
+    torch.cuda.synchronize()
+    print(f"{name}: {launched} steps", flush=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or LAYERS:
+        run(name)
