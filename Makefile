@@ -25,9 +25,10 @@ compile-%: .venv/has-dev
 	env -u TRITON_INTERPRET PYTHONPATH=.venv/triton-$* $(BIN)/python -m tests.compile_kernels
 
 # Without torch's caching allocator, each tensor has bounds of its own for the sanitizer to check.
+# API errors are not reported, because Triton 3.8 makes and ignores one as it loads a kernel.
 sanitize: .venv/has-dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes application-only \
-		$(BIN)/python -m tests.memcheck
+		--report-api-errors no $(BIN)/python -m tests.memcheck
 
 benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks.scoreboard $(ARGS)
