@@ -17,7 +17,8 @@ _ORIGINAL = "original_max_position_embeddings"
 # an underscore are ours. `_period` n means that every n-th layer is full, and the others slide.
 _GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256}
 _FAMILIES: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("llama", "mistral", "ministral", "granite", "olmo2", "phi3", "starcoder2")},
+    **{name: {} for name in ("llama", "granite", "olmo2", "phi3", "starcoder2")},
+    **{name: {"sliding_window": 4096} for name in ("mistral", "ministral")},
     **{name: {"use_sliding_window": False} for name in ("qwen2", "qwen3_moe")},
     "qwen3": {"use_sliding_window": False, "head_dim": 128},
     "mixtral": {"rope_theta": 1e6},
@@ -27,15 +28,16 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": {
         **_GEMMA,
         "_period": 6,
+        "sliding_window": 4096,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
-    "gpt_oss": {"_period": 2, "rope_theta": 150000.0},
+    "gpt_oss": {"_period": 2, "sliding_window": 128, "rope_theta": 150000.0},
     "cohere": {"_interleaved": True, "rope_theta": 500000.0},
-    "cohere2": {"_interleaved": True, "_period": 4, "_rotary": _SLIDING},
+    "cohere2": {"_interleaved": True, "_period": 4, "sliding_window": 4096, "_rotary": _SLIDING},
     "glm4": {"_interleaved": True, "partial_rotary_factor": 0.5},
     "phi": {"partial_rotary_factor": 0.5},
     **{name: {"partial_rotary_factor": 0.25} for name in ("gpt_neox", "stablelm")},

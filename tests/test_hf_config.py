@@ -128,6 +128,8 @@ OLD = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 6, "ma
         {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": SCALINGS[1], "torch_dtype": "bfloat16"},
         {"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": False, "rope_scaling": SCALINGS[3]},
         {"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True, "max_window_layers": 4},
+        {"model_type": "mistral"},
+        {"model_type": "cohere2"},
         {"model_type": "gemma2", "sliding_window": 64},
         {"model_type": "gemma3_text", "sliding_window": 64, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 20000},

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 _Builder = interpreter.InterpreterBuilder
-_cast, _dot = _Builder.cast_impl, _Builder.create_dot
+_cast, _dot, _splat = _Builder.cast_impl, _Builder.create_dot, _Builder.create_splat
 _patch_tensor, _patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
 _convert_argument = interpreter._implicit_cvt
 
@@ -35,7 +35,11 @@ def run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, on -inf and NaN, which are in order here
-        stack.enter_context(mock.patch.multiple(_Builder, cast_impl=_rounding_cast, create_dot=_widening_dot))
+        stack.enter_context(
+            mock.patch.multiple(
+                _Builder, cast_impl=_rounding_cast, create_dot=_widening_dot, create_splat=_keeping_bools
+            )
+        )
         patches: dict[str, Any] = {
             "_patch_lang": patch_language_once,
             "_patch_lang_tensor": _patch_index,
@@ -56,6 +60,11 @@ def _argument(value: Any) -> Any:
 def _patch_index(tensor: Any, scope: Any) -> None:
     _patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _keeping_bools(builder: Any, to: Any, x: Any) -> Any:
+    """A comparison's result is labelled with its operands' type, and broadcasting would convert it to that."""
+    return _splat(builder, to, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == np.bool_ else x)
 
 
 def _widen(x: Any) -> Any:
