@@ -4,6 +4,7 @@ import importlib.util
 import math
 from itertools import accumulate
 
+import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec
@@ -13,6 +14,7 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 TRITON = importlib.util.find_spec("triton") is not None
+needs_triton = pytest.mark.skipif(not TRITON, reason="needs Triton")
 # On Hopper, `auto` is the Gluon kernel wherever that serves, and Triton elsewhere.
 PROVIDERS = ["torch", *(["triton"] if TRITON else []), *(["auto"] if HOPPER else [])]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -13,16 +13,15 @@ from tests.harness import (
     DEVICE,
     E4M3,
     GPU,
-    TRITON,
     Batch,
     assert_same_bits,
     make_batch,
     make_spec,
+    needs_triton,
     per_head,
     resident,
 )
 
-needs_triton = pytest.mark.skipif(not TRITON, reason="needs Triton")
 ROTARY = Rotary(1e4, 4096)
 
 

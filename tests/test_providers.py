@@ -9,9 +9,19 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary
-from tests.harness import BF16, DEVICE, E4M3, E5M2, FP16, FP32, HOPPER, TRITON, make_batch, make_spec, per_head
-
-needs_triton = pytest.mark.skipif(not TRITON, reason="needs Triton")
+from tests.harness import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    HOPPER,
+    make_batch,
+    make_spec,
+    needs_triton,
+    per_head,
+)
 
 # The rows of docs/support.md: options of the spec, and what else the row needs.
 FEATURES = {
