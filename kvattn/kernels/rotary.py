@@ -1,15 +1,19 @@
-"""Rotary embedding from exact integer phases, with no table. `kvattn.rotary.Turns` has the formula."""
+"""Rotary embedding, from exact integer phases (`kvattn.rotary.Turns` has the formula) or from a caller's table."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from kvattn.checks import is_aligned
+from kvattn.kernels.launch import Stride
 from kvattn.kernels.views import Pointer, load_rows
 
 _RADIANS = tl.constexpr(2 * math.pi / 2**32)
+_NAN = tl.constexpr(float("nan"))
 
 
 @dataclass(frozen=True)
@@ -18,51 +22,78 @@ class Pairing:
 
     dim: int
     interleaved: bool
+    tabled: bool = False  # the angles come from a `Table`, not a `Rotation`
+
+    @property
+    def pairs(self) -> int:
+        return self.dim // 2
+
+    @property
+    def width(self) -> int:
+        return triton.next_power_of_2(self.pairs)
 
 
 class Rotation(NamedTuple):
-    steps: Pointer  # int64 [pairing.dim]
+    data: Pointer  # `Turns.steps`
     gain: float
+    aligned: bool = True
+
+
+class Table(NamedTuple):
+    """`[positions, pairing.dim]`: cosines, then sines."""
+
+    data: Pointer
+    row_stride: Stride
+    positions: int
+    aligned: bool
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Table":
+        return cls(x, x.stride(0), x.shape[0], is_aligned(x))
+
+
+class Pairs(NamedTuple):
+    """Some heads as `[heads, P.width]` twice. One thread holds both channels of a pair, and so one angle serves two."""
+
+    first: tl.tensor
+    second: tl.tensor
 
 
 @triton.jit
-def load_pairs(starts: tl.tensor, live: tl.tensor, V: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each channel of some heads, and its partner. With no rotation, a channel is its own partner."""
-    own = load_rows(starts, live, V.head_dim, V.head_width)
-    if P is None:
-        partner = own
-    elif P.interleaved:
-        even, odd = tl.split(tl.reshape(own, [own.shape[0], V.head_width // 2, 2]))
-        partner = tl.reshape(tl.join(odd, even), own.shape)
+def load_pairs(starts: tl.tensor, live: tl.tensor, P: tl.constexpr) -> Pairs:
+    if P.interleaved:
+        rows = load_rows(starts, live, P.dim, 2 * P.width)
+        first, second = tl.split(tl.reshape(rows, [rows.shape[0], P.width, 2]))
     else:
-        HALF: tl.constexpr = P.dim // 2
-        channel = tl.arange(0, V.head_width)[None, :]
-        second = tl.load(starts[:, None] + HALF + channel, live[:, None] & (channel < HALF), other=0.0)
-        first = tl.load(
-            starts[:, None] - HALF + channel, live[:, None] & (channel >= HALF) & (channel < 2 * HALF), other=0.0
-        )
-        partner = tl.where(channel < HALF, second, first)
-    return own, partner
+        first = load_rows(starts, live, P.pairs, P.width)
+        second = load_rows(starts + P.pairs, live, P.pairs, P.width)
+    return Pairs(first, second)
 
 
 @triton.jit
-def cos_sin(rotation: Rotation, position: tl.tensor, V: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    channel = tl.arange(0, V.head_width)
-    steps = tl.load(rotation.steps + channel, channel < P.dim, other=0)
-    angle = ((steps * position.to(tl.int64)) >> 32).to(tl.int32).to(tl.float32) * _RADIANS
-    if V.cuda:  # from -pi to pi, where these angles lie, the one-instruction versions are within 5e-7
-        cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
-        sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+def cos_sin(angles: Rotation, position: tl.tensor, V: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """float32 `[1, P.width]` each, from a `Rotation` or a `Table`. A position that the table lacks gives NaN."""
+    pair = tl.arange(0, P.width)[None, :]
+    if P.tabled:
+        at = angles.data + position.to(tl.int64) * angles.row_stride + pair  # type: ignore[attr-defined]
+        listed = (position >= 0) & (position < angles.positions) & (pair < P.pairs)  # type: ignore[attr-defined]
+        cos = tl.where(listed, tl.load(at, listed).to(tl.float32), _NAN)
+        sin = tl.load(at + P.pairs, listed, other=0.0).to(tl.float32)
     else:
-        cos, sin = tl.cos(angle), tl.sin(angle)
-    return cos * rotation.gain, sin * rotation.gain
+        steps = tl.load(angles.data + (2 * pair + 1 if P.interleaved else P.pairs + pair), pair < P.pairs, other=0)
+        angle = ((steps * position.to(tl.int64)) >> 32).to(tl.int32).to(tl.float32) * _RADIANS
+        if V.cuda:  # from -pi to pi, where these angles lie, the one-instruction versions are within 5e-7
+            cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+            sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+        else:
+            cos, sin = tl.cos(angle), tl.sin(angle)
+        cos, sin = cos * angles.gain, sin * angles.gain
+    return cos, sin
 
 
 @triton.jit
-def rotate(pairs: tl.tuple, turn: tl.tuple, P: tl.constexpr) -> tl.tensor:
-    """Rotate `[heads, channels]` in float32."""
-    own, partner = pairs[0].to(tl.float32), pairs[1].to(tl.float32)
-    rotated = own * turn[0][None, :] + partner * turn[1][None, :]
-    if P.dim < own.shape[1]:
-        rotated = tl.where(tl.arange(0, own.shape[1])[None, :] < P.dim, rotated, own)
-    return rotated
+def rotate(pairs: Pairs, turn: tl.tuple) -> Pairs:
+    """In float32."""
+    first, second = pairs.first.to(tl.float32), pairs.second.to(tl.float32)
+    cos, sin = turn
+    return Pairs(first * cos - second * sin, second * cos + first * sin)

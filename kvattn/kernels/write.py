@@ -11,7 +11,7 @@ from kvattn.kernels import fp8, records
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import Options, await_inputs, launch
 from kvattn.kernels.records import NONE, Schedule, header, read_request, record, search
-from kvattn.kernels.rotary import Pairing, Rotation, cos_sin, load_pairs, rotate
+from kvattn.kernels.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import (
     Cache,
@@ -28,15 +28,32 @@ from kvattn.kernels.views import (
 
 # Fusing would round differently from one variant of this kernel to the next.
 _OPTIONS = Options(enable_fp_fusion=False)
+_ELEMENTS = 4096  # of one tensor, in one program
+
+
+class PageLists(NamedTuple):
+    """A block table with its rows end to end: request `r` has `pages[starts[r]:starts[r + 1]]`."""
+
+    requests: Pointer  # of each token
+    starts: Pointer
+    pages: Pointer
+    request_count: int
+    page_count: int
 
 
 class Places(NamedTuple):
-    """Where each token goes. With a schedule, what its header does not mark as given is derived."""
+    """Where each token goes. With a schedule, what its header does not mark as given is derived.
 
-    slots: Pointer  # int64
-    positions: Pointer  # int64
+    With `lists`, a token's slot is that of its position in its request. With neither these nor `slots`, it is
+    the token's own number, which lets a plain tensor stand for a cache with pages of one token.
+    """
+
+    slots: Pointer | None  # int64, or int32 if there is no schedule
+    positions: Pointer | None
     schedule: Schedule | None = None
     table: Matrix | None = None
+    lists: PageLists | None = None
+    found: Pointer | None = None  # int64 [tokens]: receives each token's slot
 
 
 class Queries(NamedTuple):
@@ -46,7 +63,7 @@ class Queries(NamedTuple):
 
 class Entries(NamedTuple):
     k: Rows
-    v: Rows
+    v: Rows | None
     cache: Cache
 
 
@@ -63,19 +80,19 @@ def write(
     v: Variant,
     tokens: int,
     places: Places,
-    rotary: tuple[Rotation, Pairing] | None,
+    rotary: tuple[Rotation | Table, Pairing] | None,
     queries: Queries | None,
     entries: Entries | None,
 ) -> None:
-    """Rotate `queries` into a copy, and rotate and store `entries`. Either may be None."""
+    """Rotate `queries`, and rotate and store `entries`. Either may be None."""
     blocks, heads = _split(v.q_heads if queries else 0, v.kv_heads if entries else 0, max(v.head_width, v.value_width))
-    rotation, pairing = rotary or (None, None)
-    launch(_write, gpu, (tokens, blocks, 1), _OPTIONS, places, rotation, queries, entries, v, pairing, heads)
+    angles, pairing = rotary or (None, None)
+    launch(_write, gpu, (tokens, blocks, 1), _OPTIONS, places, angles, queries, entries, v, pairing, heads)
 
 
 @functools.cache
 def _split(q_heads: int, kv_heads: int, width: int) -> tuple[int, _Heads]:
-    blocks = triton.cdiv(max(q_heads, kv_heads) * width, 4096)
+    blocks = triton.cdiv(max(q_heads, kv_heads) * width, _ELEMENTS)
     return blocks, _Heads(
         *(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads))
     )
@@ -84,7 +101,7 @@ def _split(q_heads: int, kv_heads: int, width: int) -> tuple[int, _Heads]:
 @triton.jit
 def _write(
     places: Places,
-    rotation: Rotation,
+    angles: Rotation,
     queries: Queries,
     entries: Entries,
     V: tl.constexpr,
@@ -96,27 +113,37 @@ def _write(
     # The rows are loaded first, so that they travel while the token's place is looked up.
     if HEADS.q > 0:
         q_head = tl.program_id(1) * HEADS.q + tl.arange(0, HEADS.q)
-        q = load_pairs(row_starts(queries.source, token, q_head), q_head < V.q_heads, V, P)
+        q = _load_heads(row_starts(queries.source, token, q_head), q_head < V.q_heads, V, P)
     if HEADS.kv > 0:
         head = tl.program_id(1) * HEADS.kv + tl.arange(0, HEADS.kv)
-        k = load_pairs(row_starts(entries.k, token, head), head < V.kv_heads, V, P)
-        v = load_rows(row_starts(entries.v, token, head), head < V.kv_heads, V.value_dim, V.value_width)
+        k = _load_heads(row_starts(entries.k, token, head), head < V.kv_heads, V, P)
+        if entries.v is not None:
+            v = load_rows(row_starts(entries.v, token, head), head < V.kv_heads, V.value_dim, V.value_width)
 
     slot, position = locate(places, token, V, ROTATES=P is not None)
-    if P is not None:
-        turn = cos_sin(rotation, position, V, P)
+    if places.found is not None:
+        tl.store(places.found + token, slot, tl.program_id(1) == 0)
+    turn = None if P is None else cos_sin(angles, position, V, P)
+    if places.slots is None and places.lists is None:
+        tl.debug_barrier()  # the rows may be rotated in place, and several threads may load the same element
     if HEADS.q > 0:
-        store_rows(row_starts(queries.rotated, token, q_head), q_head < V.q_heads, rotate(q, turn, P), V.head_dim)
+        _store_heads(row_starts(queries.rotated, token, q_head), q_head < V.q_heads, q, turn, None, V, P)
     if HEADS.kv > 0:
-        _store(entries.cache.k, slot, head, k[0] if P is None else rotate(k, turn, P), V, V.head_dim)
-        _store(entries.cache.v, slot, head, v, V, V.value_dim)
+        starts, live = _find_rows(entries.cache.k, slot, head, V)
+        _store_heads(starts, live, k, turn, None if V.fp8 is None else _scale(entries.cache.k, head, V), V, P)
+        if entries.v is not None:
+            starts, live = _find_rows(entries.cache.v, slot, head, V)
+            _store(starts, live, v, None if V.fp8 is None else _scale(entries.cache.v, head, V), V, V.value_dim)
 
 
 @triton.jit
 def locate(places: Places, token: tl.tensor, V: tl.constexpr, ROTATES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A token's slot, negative if it is not to be stored, and its rotary position."""
-    if places.schedule is None:
-        slot = tl.load(places.slots + token)
+    if places.lists is not None:
+        position = tl.load(places.positions + token)
+        slot = _listed_slot(places.lists, token, position, V)
+    elif places.schedule is None:
+        slot = token if places.slots is None else tl.load(places.slots + token)
         position = tl.load(places.positions + token) if ROTATES else slot
     else:
         schedule = places.schedule
@@ -143,11 +170,69 @@ def locate(places: Places, token: tl.tensor, V: tl.constexpr, ROTATES: tl.conste
 
 
 @triton.jit
-def _store(pages: Pages, slot: tl.tensor, head: tl.tensor, rows: tl.tensor, V: tl.constexpr, DIM: tl.constexpr) -> None:
+def _listed_slot(lists: PageLists, token: tl.tensor, position: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    request = tl.load(lists.requests + token)
+    known = (request >= 0) & (request < lists.request_count) & (position >= 0)
+    at = tl.load(lists.starts + request, known, other=0).to(tl.int64) + position // V.page_size
+    end = tl.minimum(tl.load(lists.starts + request + 1, known, other=0), lists.page_count)
+    page = tl.load(lists.pages + at, known & (at >= 0) & (at < end), other=-1)
+    return page.to(tl.int64) * V.page_size + position % V.page_size
+
+
+@triton.jit
+def _load_heads(starts: tl.tensor, live: tl.tensor, V: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """The pairs that rotate, if any, and then the channels that do not, if any."""
+    if P is None:
+        parts = (load_rows(starts, live, V.head_dim, V.head_width),)
+    else:
+        parts = (load_pairs(starts, live, P),)
+        if P.dim < V.head_dim:
+            parts = parts + (load_rows(starts + P.dim, live, V.head_dim - P.dim, V.head_width),)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def _store_heads(
+    starts: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tuple,
+    turn: tl.tuple,
+    scale: tl.tensor,
+    V: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """Rotate and store what `_load_heads` gave."""
+    if P is None:
+        _store(starts, live, parts[0], scale, V, V.head_dim)
+    else:
+        first, second = rotate(parts[0], turn)
+        if P.interleaved:
+            _store(starts, live, tl.reshape(tl.join(first, second), [first.shape[0], 2 * P.width]), scale, V, P.dim)
+        else:
+            _store(starts, live, first, scale, V, P.pairs)
+            _store(starts + P.pairs, live, second, scale, V, P.pairs)
+        if P.dim < V.head_dim:
+            _store(starts + P.dim, live, parts[1], scale, V, V.head_dim - P.dim)
+
+
+@triton.jit
+def _find_rows(pages: Pages, slot: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where each head of a slot starts, and whether it is in the cache."""
     page = slot // V.page_size
     live = (head < V.kv_heads) & (slot >= 0) & (page < pages.count)
-    if V.fp8 is not None:
-        rows = fp8.narrow(
-            tl.div_rn(rows.to(tl.float32), fp8.scale_of(pages, tl.minimum(head, V.kv_heads - 1))[:, None]), V
-        )
-    store_rows(slot_starts(pages, page, slot % V.page_size, head), live, rows, DIM)
+    return slot_starts(pages, page, slot % V.page_size, head), live
+
+
+@triton.jit
+def _scale(pages: Pages, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return fp8.scale_of(pages, tl.minimum(head, V.kv_heads - 1))[:, None]
+
+
+@triton.jit
+def _store(
+    starts: tl.tensor, live: tl.tensor, rows: tl.tensor, scale: tl.tensor, V: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """As fp8, if there is a scale."""
+    if scale is not None:
+        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), scale), V)
+    store_rows(starts, live, rows, DIM)
