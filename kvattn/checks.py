@@ -12,6 +12,9 @@ MAX_REQUESTS = 1 << 15
 MAX_TOKENS = 1 << 24  # new tokens in one step
 MAX_CONTEXT = 1 << 28  # a sum of a few positions then fits the kernels' 32-bit counters
 MAX_PAGES = (1 << 31) - 1
+# The page size of keys that are not paged. They come as `[tokens, 1, heads, dim]`, with the first two strides equal,
+# and a request's one "page" is the token at which its keys begin. No backend takes this size, only `kvattn.ops`.
+UNPAGED = 2 * MAX_CONTEXT
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

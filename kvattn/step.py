@@ -60,6 +60,7 @@ class Step:
     max_kv_len: int
     lengths: Lengths | None
     pages_needed: int  # the smallest cache that holds every page the host saw in use
+    table_rows: torch.Tensor | None = None  # int32 [requests]: each one's row of the table. For the kernels alone.
 
     @property
     def max_tokens(self) -> int:

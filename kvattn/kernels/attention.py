@@ -203,4 +203,8 @@ def _visible(query: Query, inputs: Inputs, keys: tl.tensor, V: tl.constexpr) -> 
         ruled = query.live[:, None] & ((new >= 0) & (header(inputs.schedule, records.HAS_MASK) != 0))[None, :]
         rows = matrix_row(inputs.scoring.mask, query.token)
         visible &= tl.load(rows[:, None] + new[None, :], ruled & visible, other=1) != 0
+    if inputs.scoring.bits is not None:
+        bit = tl.load(inputs.scoring.bits.starts + query.token, query.live, other=0)[:, None] + keys[None, :]
+        byte = tl.load(inputs.scoring.bits.data + (bit >> 3), query.live[:, None] & visible, other=0)
+        visible &= (byte >> (bit & 7).to(tl.uint8)) & 1 != 0
     return visible

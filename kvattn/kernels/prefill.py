@@ -51,6 +51,8 @@ def _prefill(inputs: Inputs, result: Result, V: tl.constexpr, T: tl.constexpr) -
     low = tl.maximum(first - left, 0) // T.keys * T.keys
     high = tl.minimum(last + right + 1, request.kv_len)
     common = tl.minimum(first + right + 1, request.kv_len if inputs.scoring.mask is None else prefix)
+    if inputs.scoring.bits is not None:
+        common = tl.minimum(common, 0)
     inner = tl.cdiv(tl.maximum(last - left, 0), T.keys) * T.keys
     outer = tl.maximum(common // T.keys * T.keys, inner)
 

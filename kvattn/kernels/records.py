@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
 
 
 class Request(NamedTuple):
-    index: tl.tensor
+    index: tl.tensor  # its row of the block table
     first_token: tl.tensor
     q_len: tl.tensor
     kv_len: tl.tensor

@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     has_mask: int
     has_slots: int
     has_positions: int
+    table_rows: Pointer | None = None
 
 
 class _Load(NamedTuple):
@@ -123,7 +124,8 @@ def _measure(batch: Batch, policy: Policy, index: tl.tensor) -> _Load:
     granules = tl.maximum(tl.cdiv(kv_len, policy.granule) - first, 1)  # with no keys, the zeros must still be written
     granules = tl.where(~broken & (q_len > 0) & (q_len <= policy.short_len), granules, 0)
     tiles = tl.where(~broken & (q_len > policy.short_len), tl.cdiv(q_len, policy.item_tokens), 0)
-    return _Load(Request(index, begin, q_len, kv_len), broken, first, granules.to(tl.int64), tiles.to(tl.int64))
+    row = index if batch.table_rows is None else tl.load(batch.table_rows + index, inside, other=0)
+    return _Load(Request(row, begin, q_len, kv_len), broken, first, granules.to(tl.int64), tiles.to(tl.int64))
 
 
 @triton.jit

@@ -68,12 +68,20 @@ class Cache(NamedTuple):
     v: Pages
 
 
+class Bits(NamedTuple):
+    """A packed mask over all keys: token `t` may see key `j` if bit `starts[t] + j` is set."""
+
+    data: Pointer  # uint8, least significant bit first
+    starts: Pointer  # int64 [tokens]
+
+
 class Scoring(NamedTuple):
     """What turns `q . k` into a score, beyond the compile-time soft cap."""
 
     scale: float
     slopes: Pointer | None  # float32 [q_heads]
     mask: Matrix | None  # [tokens, new tokens]
+    bits: Bits | None = None
 
 
 class Result(NamedTuple):

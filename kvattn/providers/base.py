@@ -21,6 +21,9 @@ class Call(NamedTuple):
     lse: torch.Tensor | None  # float32 [tokens, q_heads]
     sinks: torch.Tensor | None  # float32 [q_heads]
     slopes: torch.Tensor | None  # float32 [q_heads]
+    # Only `kvattn.ops` sets these, and only on a step with `lengths`.
+    scale: float | None = None  # in place of the spec's
+    bits: tuple[torch.Tensor, torch.Tensor] | None = None  # a mask over all keys: see `views.Bits`
 
 
 class Provider(ABC, Generic[Work]):

@@ -14,7 +14,7 @@ from kvattn.kernels.prefill import prefill
 from kvattn.kernels.records import Schedule
 from kvattn.kernels.rotary import Pairing, Rotation
 from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Cache, Matrix, Pages, Result, Rows, Scoring
+from kvattn.kernels.views import Bits, Cache, Matrix, Pages, Result, Rows, Scoring
 from kvattn.kernels.write import Entries, Places, Queries, write
 from kvattn.providers.base import Call, Provider
 from kvattn.spec import AttentionSpec
@@ -81,6 +81,7 @@ class TritonProvider(Provider[Work]):
             int(step.mask is not None),
             int(step.slot_count != DERIVED),
             int(step.position_count != DERIVED),
+            step.table_rows,
         )
         schedule.fill(self.gpu, work.schedule, batch, work.crew.policy)
         return work
@@ -112,7 +113,8 @@ class TritonProvider(Provider[Work]):
         tokens, short_len, policy = call.q.shape[0], self._short_len, work.crew.policy
         if not tokens:
             return
-        scoring = Scoring(float(self.spec.scale), call.slopes, None if step.mask is None else Matrix.of(step.mask))
+        mask = None if step.mask is None else Matrix.of(step.mask)
+        scoring = Scoring(float(call.scale or self.spec.scale), call.slopes, mask, call.bits and Bits(*call.bits))
         inputs = Inputs(Rows.of(call.q), self._cache(layer), Matrix.of(step.block_table), scoring, work.schedule)
         result = Result(Rows.of(call.out), call.lse, call.sinks)
         bound = min(step.max_query_len, tokens)

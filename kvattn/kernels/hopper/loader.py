@@ -8,12 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kvattn import checks
 from kvattn.kernels.hopper.compat import barrier, tma_load
 from kvattn.kernels.hopper.job import Channels, Job, box_rows, collect, key_tiles, pick
 from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve
 from kvattn.kernels.views import Matrix, matrix_row
 
 _NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is sent for the next
+_UNPAGED = gl.constexpr(checks.UNPAGED)
 
 
 @gluon.jit
@@ -91,7 +93,10 @@ def _copy(
     mbarrier.expect(landed, tensor_map.block_type.nbytes * (T.keys // BOX))
     for box in gl.static_range(T.keys // BOX):
         row = 0 if V.page_size == BOX else ((key + box * BOX).to(gl.uint32) % V.page_size).to(gl.int32)
-        tma_load(tensor_map, [pick(pages, box), job.head // V.group, row, 0], landed, tile.slice(box * BOX, BOX, dim=2))
+        page = pick(pages, box)
+        if V.page_size == _UNPAGED:  # the map has one page of all the tokens, so that TMA stops at the last
+            page, row = gl.minimum(page, 0), page + row
+        tma_load(tensor_map, [page, job.head // V.group, row, 0], landed, tile.slice(box * BOX, BOX, dim=2))
 
 
 @gluon.jit

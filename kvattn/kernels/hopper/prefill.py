@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kvattn.checks import UNPAGED
 from kvattn.kernels import tuning
 from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
@@ -62,7 +63,8 @@ def prefill(gpu: Gpu, v: Variant, heads: int, most_items: int, inputs: Inputs, r
 
 def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:
     """Four axes take any strides, K and V side by side among them, and make a bad page id a miss."""
-    shape = [pages.count, v.kv_heads, v.page_size, v.head_dim]
+    count, rows = (1, pages.count) if v.page_size == UNPAGED else (pages.count, v.page_size)
+    shape = [count, v.kv_heads, rows, v.head_dim]
     strides = [pages.page_stride or 8, pages.head_stride or 8, pages.row_stride, 1]  # an axis of size 1 may have 0
     return _TensorMap(pages.data, shape, strides, [1, 1, box_rows.fn(v, tile), v.head_dim], _LAYOUTS[4])
 

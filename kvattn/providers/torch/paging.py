@@ -2,6 +2,8 @@
 
 import torch
 
+from kvattn.checks import UNPAGED
+
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # fp8 has no indexed copy, and integers keep every bit
 
 
@@ -11,7 +13,8 @@ def slots_of(table: torch.Tensor, requests: torch.Tensor | int, keys: torch.Tens
     if not table.numel():
         return torch.full_like(keys, -1)
     pages = table[requests, columns.clamp(0, table.shape[1] - 1)].long()
-    return (pages * page_size + keys % page_size).where((keys >= 0) & (columns < table.shape[1]), -1)
+    first = pages if page_size == UNPAGED else pages * page_size
+    return (first + keys % page_size).where((keys >= 0) & (columns < table.shape[1]), -1)
 
 
 def load(pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Runs a plan in plain torch, a block of rows at a time so that memory stays linear in length."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -71,7 +72,7 @@ class TorchProvider(Provider[Work]):
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""
         if not rows:
             return
-        spec, prefix = self.spec, kv_len - len(rows)
+        spec, prefix = replace(self.spec, scale=call.scale) if call.scale else self.spec, kv_len - len(rows)
         first = max(prefix - step.left, 0)
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
         slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(keys < kv_len, -1)
@@ -88,6 +89,9 @@ class TorchProvider(Provider[Work]):
             visible = (distance >= -step.left) & (distance <= step.right) & (keys[seen] < kv_len)
             if step.mask is not None:
                 visible &= _tree(step.mask[tokens], (keys[seen] - prefix).expand_as(visible))
+            if call.bits is not None and kv_len:
+                bit = call.bits[1][tokens, None] + keys[seen]
+                visible &= (call.bits[0][bit >> 3] >> (bit & 7)) & 1 != 0
             q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None], distance[None])
             if plain:
                 call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
@@ -99,6 +103,7 @@ class TorchProvider(Provider[Work]):
 
         That is slow, but its shapes are fixed, so it neither waits nor breaks a CUDA graph.
         """
+        assert call.scale is None and call.bits is None
         spec, tokens = self.spec, len(call.q)
         located = locate(step, work, tokens, self.page_size)
         longest = step.block_table.shape[1] * self.page_size if work.static else step.max_kv_len
