@@ -26,9 +26,7 @@ from kvattn.kernels.views import (
     store_rows,
 )
 
-# Fusing would round differently from one variant of this kernel to the next.
-_OPTIONS = Options(enable_fp_fusion=False)
-_ELEMENTS = 4096  # of one tensor, in one program
+_WARP_ELEMENTS = 1024  # of one tensor
 
 
 class PageLists(NamedTuple):
@@ -85,17 +83,20 @@ def write(
     entries: Entries | None,
 ) -> None:
     """Rotate `queries`, and rotate and store `entries`. Either may be None."""
-    blocks, heads = _split(v.q_heads if queries else 0, v.kv_heads if entries else 0, max(v.head_width, v.value_width))
     angles, pairing = rotary or (None, None)
-    launch(_write, gpu, (tokens, blocks, 1), _OPTIONS, places, angles, queries, entries, v, pairing, heads)
+    counts, width = (v.q_heads if queries else 0, v.kv_heads if entries else 0), max(v.head_width, v.value_width)
+    blocks, heads, options = _split(*counts, width, isinstance(angles, Table))
+    launch(_write, gpu, (tokens, blocks, 1), options, places, angles, queries, entries, v, pairing, heads)
 
 
 @functools.cache
-def _split(q_heads: int, kv_heads: int, width: int) -> tuple[int, _Heads]:
-    blocks = triton.cdiv(max(q_heads, kv_heads) * width, _ELEMENTS)
-    return blocks, _Heads(
-        *(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads))
-    )
+def _split(q_heads: int, kv_heads: int, width: int, tabled: bool) -> tuple[int, _Heads, Options]:
+    """Programs of one warp finish a few tokens soonest. But each program loads a table's row, so that wants fewer."""
+    warps = 4 if tabled else 1
+    blocks = triton.cdiv(max(q_heads, kv_heads) * width, warps * _WARP_ELEMENTS)
+    heads = _Heads(*(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads)))
+    # Fusing would round differently from one variant of this kernel to the next.
+    return blocks, heads, Options(warps, enable_fp_fusion=False)
 
 
 @triton.jit
