@@ -1,0 +1,225 @@
+"""What the three batch wrappers share: a planned batch, and running it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvattn import checks
+from kvattn.cache.paged import Layer
+from kvattn.compat.flashinfer import indptrs, page
+from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
+from kvattn.ops import arguments, attention, masks, route
+from kvattn.ops.attention import LOG2_E, Attention, Batch, Form, Rules
+from kvattn.step import Lengths
+
+Tensor = torch.Tensor
+Result = Tensor | tuple[Tensor, Tensor]
+DType = str | torch.dtype
+
+
+class Scoring(NamedTuple):
+    """The options that `plan` takes, and that the old `forward` takes again."""
+
+    rules: Rules
+    sm_scale: float | None
+
+    @classmethod
+    def read(
+        cls, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
+    ) -> "Scoring":
+        if pos_encoding_mode == "ROPE_LLAMA":
+            raise NotImplementedError("kvattn's batch wrappers do not support pos_encoding_mode='ROPE_LLAMA'")
+        rules = Rules.read(causal, pos_encoding_mode, window_left, soft_cap)
+        return cls(rules, None if sm_scale is None else checks.positive("sm_scale", sm_scale))
+
+
+class Extras(NamedTuple):
+    """The options of one run."""
+
+    q_scale: float | Tensor | None = None
+    k_scale: float | Tensor | None = None
+    v_scale: float | Tensor | None = None
+    out: Tensor | None = None
+    lse: Tensor | None = None
+    return_lse: bool = False
+    sinks: Tensor | None = None
+    window_left: int | None = None
+    lse_base: str = "log2"
+    lse_layout: str = "NH"
+
+
+class _Settings(NamedTuple):
+    """All of a plan that a CUDA graph fixes."""
+
+    form: Form
+    scoring: Scoring
+    masked: bool
+
+
+class Wrapper:
+    """Holds one plan at a time. The workspace only names the device: a plan allocates the scratch that it needs."""
+
+    def __init__(
+        self,
+        workspace: Tensor,
+        kv_layout: str,
+        backend: str,
+        batch_invariant: bool,
+        graph_buffers: Buffers | None,
+        max_rows: int | None = None,
+    ) -> None:
+        checks.instance("float_workspace_buffer", workspace, Tensor)
+        arguments.one_of("kv_layout", kv_layout, ("NHD", "HND"))
+        attention.check_backend(backend)
+        self.device, self._kv_layout, self._batch_invariant = workspace.device, kv_layout, bool(batch_invariant)
+        self._graph = None if graph_buffers is None else GraphBuffers(graph_buffers, self.device, max_rows)
+        self._settings: _Settings | None = None
+        self._planned: dict[Rules, Attention] = {}  # the plan's rules, and any others that a run has asked for
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._graph is not None
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """kvattn keeps nothing in either, so there is nothing to move."""
+
+    def _form(
+        self,
+        sizes: tuple[int, int, int, int | None],
+        page_size: int,
+        dtypes: tuple[DType, DType | None, DType | None],
+        fixed_split_size: int | None,
+        disable_split_kv: bool,
+    ) -> Form:
+        """`sizes` are the heads of q and of k, and their sizes in k and v. `dtypes` are q's, the cache's and out's."""
+        dtype, kv_dtype, out_dtype = (_read_dtype(dtypes[0] if given is None else given) for given in dtypes)
+        arguments.refuse(**{"an fp8 q_data_type": dtype in checks.FP8, "an o_data_type unlike q's": out_dtype != dtype})
+        # FlashInfer's two ways to control splitting are there to make a request's bits independent of its batch.
+        invariant = self._batch_invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1)
+        return Form(*sizes[:3], sizes[2] if sizes[3] is None else sizes[3], dtype, kv_dtype, page_size, invariant)
+
+    def _plan(
+        self,
+        form: Form,
+        scoring: Scoring,
+        lengths: Lengths,
+        keys: indptrs.Keys,
+        custom_masks: tuple[Tensor | None, Tensor | None] = (None, None),
+        uniform_q_len: int | None = None,
+    ) -> None:
+        """Nothing is changed until every check has passed, so a refused plan leaves the last one whole."""
+        mask = masks.read(*custom_masks, lengths.q_lens, lengths.kv_lens, self.device)
+        settings = _Settings(form, scoring, mask is not None)
+        limits = self._graph.admit(lengths, uniform_q_len, settings, keys.needed) if self._graph else None
+        planned = dict(self._planned) if self._graph and self._settings and self._settings.form == form else {}
+        if scoring.rules not in planned:
+            planned[scoring.rules] = Attention(form, scoring.rules, self.device, limits)
+
+        count = len(keys.lens)
+        joined = np.concatenate([lengths.query_start, lengths.kv_lens, keys.starts[:-1]])
+        tensors = {"lengths": indptrs.upload(joined, self.device, torch.int32)}
+        repeated = {"qo_indptr": lengths.query_start, "kv_indptr": keys.starts, "last_page_len": keys.last_page_lens}
+        if keys.pages is not None:
+            tensors["pages"] = keys.pages
+        if mask is not None:
+            repeated["mask_indptr"], rows = indptrs.mask_rows(lengths)
+            tensors |= {"mask": mask, "mask_rows": indptrs.upload(rows, self.device, torch.int64)}
+        if self._graph and limits:
+            tensors |= {k: indptrs.upload(x, self.device, torch.int32) for k, x in repeated.items() if x is not None}
+            tensors = self._graph.hold(limits, tensors)
+
+        query_start, kv_lens, starts = tensors["lengths"].split([count + 1, count, count])
+        pages, page_start = (starts, None) if keys.pages is None else (tensors["pages"], starts)
+        bits = None if mask is None else (tensors["mask"], tensors["mask_rows"])
+        self._batch = Batch(lengths, query_start, kv_lens, pages, page_start, bits)
+        self._settings, self._planned, self._needed = settings, planned, keys.needed
+        for each in planned.values():
+            each.plan(self._batch)
+
+    @route.eager
+    def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: Scoring | None, extras: Extras) -> Result:
+        form, (keys, values) = self._current().form, page.unpack(cache, self._kv_layout)
+        for name, pages, dim in (("the key cache", keys, form.head_dim), ("the value cache", values, form.value_dim)):
+            shape = (keys.shape[0] if pages is values else "pages", form.page_size, form.kv_heads, dim)
+            arguments.rows(f"{name}, as NHD,", pages, shape, (form.kv_dtype,), self.device, written=True)
+        if keys.shape[0] < max(self._needed, 1):
+            raise ValueError(f"paged_kv_cache must have the plan's {max(self._needed, 1)} pages, got {len(keys)}")
+        return self._run(q, Layer.of(keys, values), scoring, extras)
+
+    @route.eager
+    def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None, extras: Extras) -> Result:
+        form, (k, v) = self._current().form, attention.read_unpaged(k, v, self._kv_layout)
+        checks.tensor("k, as NHD,", k, ("tokens", form.kv_heads, form.head_dim), (form.kv_dtype,), self.device)
+        checks.tensor("v, as NHD,", v, ("tokens", form.kv_heads, form.value_dim), (form.kv_dtype,), self.device)
+        if k.shape[0] < self._needed:
+            raise ValueError(f"k must have the plan's {self._needed} tokens, got {len(k)}")
+        return self._run(q, attention.unpaged(k, v), scoring, extras)
+
+    def _run(self, q: Tensor, layer: Layer, scoring: Scoring | None, extras: Extras) -> Result:
+        """`scoring`, if given, replaces the plan's for this run alone."""
+        settings = self._current()
+        form, (rules, sm_scale) = settings.form, scoring or settings.scoring
+        if extras.window_left is not None:
+            rules = rules._replace(window_left=attention.read_window(extras.window_left))
+        shape = (int(self._batch.lengths.query_start[-1]), form.q_heads)
+        arguments.rows("q", q, (*shape, form.head_dim), (form.dtype,), self.device)
+        out = q.new_empty(*shape, form.value_dim) if extras.out is None else extras.out
+        if extras.out is not None:
+            arguments.rows("out", out, (*shape, form.value_dim), (form.dtype,), self.device, written=True)
+        scale = attention.read_scale(form.head_dim, sm_scale, q_scale=extras.q_scale, k_scale=extras.k_scale)
+        gain = attention.read_factor("v_scale", extras.v_scale)
+        lse, sinks = _read_lse(extras, q), _read_sinks(extras.sinks, rules, q)
+
+        planned = self._planned.get(rules) or self._plan_also(form, rules)
+        if self._graph and route.capturing(self.device):
+            self._graph.note_capture(settings, layer.keys.shape[0])
+        logs = planned.attend(q, layer, out, scale, lse=lse is not None, sinks=sinks)
+        if gain != 1:
+            out *= gain
+        if lse is None or logs is None:
+            return out
+        torch.mul(logs.T if extras.lse_layout == "HN" else logs, LOG2_E if extras.lse_base == "log2" else 1, out=lse)
+        return (out, lse) if extras.return_lse else out
+
+    def _current(self) -> _Settings:
+        if self._settings is None:
+            raise ValueError("this wrapper has no plan: call plan before run")
+        return self._settings
+
+    def _plan_also(self, form: Form, rules: Rules) -> Attention:
+        if route.capturing(self.device):
+            raise ValueError(f"{rules} are not the plan's, so run with them once before capturing a CUDA graph")
+        planned = Attention(form, rules, self.device, self._graph.limits if self._graph else None)
+        planned.plan(self._batch)
+        self._planned[rules] = planned
+        return planned
+
+
+def _read_dtype(given: DType) -> torch.dtype:
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"a data type must be a torch dtype or its name, got {given!r}")
+    return dtype
+
+
+def _read_lse(extras: Extras, q: Tensor) -> Tensor | None:
+    """Where the LSE goes, if it is wanted."""
+    arguments.one_of("lse_base", extras.lse_base, ("log2", "ln"))
+    arguments.one_of("lse_layout", extras.lse_layout, ("NH", "HN"))
+    if extras.lse is None and not extras.return_lse:
+        return None
+    shape = q.shape[:2] if extras.lse_layout == "NH" else (q.shape[1], q.shape[0])
+    if extras.lse is None:
+        return q.new_empty(shape, dtype=torch.float32)
+    checks.tensor("lse", extras.lse, shape, (torch.float32,), q.device)
+    checks.writable("lse", extras.lse)
+    return extras.lse
+
+
+def _read_sinks(sinks: Tensor | None, rules: Rules, q: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    arguments.refuse(**{"sinks under ALiBi": rules.alibi})
+    checks.tensor("sinks", sinks, (q.shape[1],), checks.FLOATS, q.device)
+    return sinks.detach().float().contiguous()
