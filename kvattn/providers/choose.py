@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from kvattn.providers import flashinfer
 from kvattn.providers.base import Provider
 from kvattn.providers.torch import TorchProvider
 from kvattn.spec import AttentionSpec
 
 PROVIDERS = ("hopper", "triton", "torch")  # best first
+BY_NAME_ONLY = ("flashinfer",)
 
 
 def choose(
@@ -18,12 +20,12 @@ def choose(
 ) -> tuple[Provider[Any], dict[str, str]]:
     """The provider, and why each better one was passed over."""
     if name != "auto":
-        if name not in PROVIDERS:
-            raise ValueError(f"provider must be one of auto, {', '.join(PROVIDERS)}, got {name!r}")
+        if name not in (names := PROVIDERS + BY_NAME_ONLY):
+            raise ValueError(f"provider must be one of auto, {', '.join(names)}, got {name!r}")
         made = _make(name, spec, page_size, device, by_name=True)
         if isinstance(made, str):
             raise ValueError(f"provider {name!r} cannot serve this: {made}")
-        return made, dict.fromkeys(PROVIDERS[: PROVIDERS.index(name)], f"{name} was asked for by name")
+        return made, dict.fromkeys(PROVIDERS[: names.index(name)], f"{name} was asked for by name")
 
     reasons: dict[str, str] = {}
     for candidate in PROVIDERS:
@@ -52,6 +54,8 @@ def _make(name: str, spec: AttentionSpec, page_size: int, device: torch.device, 
     """The provider, or the reason that it cannot serve."""
     if name == "torch":
         return TorchProvider(spec, page_size, device)
+    if name == "flashinfer":
+        return flashinfer.obstacle(spec, device) or flashinfer.FlashInferProvider(_writer(spec, page_size, device))
     if reason := triton_obstacle(device, allow_interpreter=by_name):
         return reason
     if name == "triton":
@@ -61,3 +65,8 @@ def _make(name: str, spec: AttentionSpec, page_size: int, device: torch.device, 
     from kvattn.providers import hopper
 
     return hopper.obstacle(spec, page_size, device) or hopper.HopperProvider(spec, page_size, device, strict=by_name)
+
+
+def _writer(spec: AttentionSpec, page_size: int, device: torch.device) -> Provider[Any]:
+    made = _make("triton", spec, page_size, device, by_name=False)
+    return TorchProvider(spec, page_size, device) if isinstance(made, str) else made
