@@ -14,7 +14,9 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 TRITON = importlib.util.find_spec("triton") is not None
+FLASHINFER = importlib.util.find_spec("flashinfer") is not None
 needs_triton = pytest.mark.skipif(not TRITON, reason="needs Triton")
+needs_flashinfer = pytest.mark.skipif(not FLASHINFER, reason="needs flashinfer-python")
 # On Hopper, `auto` is the Gluon kernel wherever that serves, and Triton elsewhere.
 PROVIDERS = ["torch", *(["triton"] if TRITON else []), *(["auto"] if HOPPER else [])]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -22,6 +24,8 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 # Bounds on the relative error of a whole result, from the rounding of q, the weights and the output.
 TOLERANCE = {BF16: 5e-3, FP16: 7e-4, FP32: 1e-5}
+# FlashInfer sums its softmax weights after rounding them to the dtype, so its LSE can be off by one such rounding.
+ROUNDED_WEIGHTS = {dtype: torch.finfo(dtype).eps / 2 for dtype in (BF16, FP16)}
 GARBAGE = 2**31 - 7  # in unused entries of a block table
 
 # (new tokens, keys): a prompt, chunks on a prefix, drafts, decodes, and requests with nothing to do.
@@ -46,6 +50,15 @@ def resident(values, dtype=torch.int32):
     tensor = torch.as_tensor(values, dtype=dtype, device=DEVICE).clone()
     tensor.resident = True
     return tensor
+
+
+def randn(*shape, dtype=BF16):
+    """From torch's global generator on the host, which `seeded` resets, so that every device gets the same values."""
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def fill_nan(pages):
@@ -186,6 +199,8 @@ class Batch:
             assert lse.dtype == FP32
             # Now and then a rotated q rounds the other way than the oracle's. Nothing else is below float32.
             slack = TOLERANCE[self.spec.dtype] + 2e-4 if self.spec.rotary else 2e-4
+            if self.backend._provider.name == "flashinfer":
+                slack += ROUNDED_WEIGHTS[self.spec.dtype]
             torch.testing.assert_close(lse.double(), want_lse, atol=slack, rtol=1e-5)
 
     def check_stored(self, positions=None):

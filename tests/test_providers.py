@@ -8,21 +8,27 @@ from pathlib import Path
 import pytest
 import torch
 
+import kvattn.compat.flashinfer
 from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary
+from kvattn.providers import flashinfer
 from tests.harness import (
     BF16,
     DEVICE,
     E4M3,
     E5M2,
+    FLASHINFER,
     FP16,
     FP32,
+    GPU,
     HOPPER,
     make_batch,
     make_spec,
     needs_triton,
     per_head,
+    resident,
 )
 
+COLUMNS = ("torch", "triton", "hopper", "flashinfer")
 # The rows of docs/support.md: options of the spec, and what else the row needs.
 FEATURES = {
     "bfloat16": {},
@@ -51,9 +57,9 @@ FEATURES = {
 
 def documented_support():
     lines = (Path(__file__).parents[1] / "docs/support.md").read_text().splitlines()
-    start = lines.index("| Feature | torch | triton | hopper |") + 2
+    start = lines.index(f"| Feature | {' | '.join(COLUMNS)} |") + 2
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[start : lines.index("", start)]]
-    return {feature: dict(zip(("torch", "triton", "hopper"), cells, strict=True)) for feature, *cells in rows}
+    return {feature: dict(zip(COLUMNS, cells, strict=True)) for feature, *cells in rows}
 
 
 @pytest.fixture
@@ -82,7 +88,7 @@ def serve(provider, page_size=16, skip=0, call=None, **options):
     batch = make_batch("torch", [(66, 70)], spec, page_size).fill_new_tokens()
     pages = [torch.cat([x, x], -1)[..., skip : skip + x.shape[-1]].copy_(x) if skip else x for x in batch.pages]
     backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(pages[:1], pages[1:]), provider)
-    mask = batch.random_mask() if call == "mask" else None
+    batch.backend, mask = backend, batch.random_mask() if call == "mask" else None
     per_call = {call: per_head(spec)[1]} if call in ("sinks", "alibi_slopes") else {}
     result = backend.attend(
         0, batch.q, backend.plan(batch.metadata(mask=mask)), return_lse=call == "return_lse", **per_call
@@ -117,6 +123,59 @@ def test_support_matrix_is_true_of_hopper_and_auto_explains_each_gap(feature, pr
             serve("hopper", **FEATURES[feature])
     if HOPPER:
         check()
+
+
+@pytest.fixture
+def some_flashinfer(monkeypatch):
+    """The real one on a GPU that has it. Elsewhere our own layer stands in, which still tests the provider's part."""
+    if not (GPU and FLASHINFER):
+        monkeypatch.setitem(sys.modules, "flashinfer", kvattn.compat.flashinfer)
+        monkeypatch.setattr(flashinfer, "obstacle", lambda spec, _: flashinfer._lacks(spec))
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_support_matrix_is_true_of_flashinfer(feature, some_flashinfer):
+    if {"yes": True, "no": False}[documented_support()[feature]["flashinfer"]]:
+        backend, check = serve("flashinfer", **FEATURES[feature])
+        assert "prefill: flashinfer" in backend.explain()
+        check()
+    else:
+        with pytest.raises(ValueError, match="provider 'flashinfer' cannot serve"):
+            serve("flashinfer", **FEATURES[feature])
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 20}, {"window": 20, "causal": False}], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_flashinfer_keeps_our_conventions_for_sinks_and_for_empty_and_padding_rows(some_flashinfer, options, masked):
+    batch = make_batch("flashinfer", [(1, 70), (0, 9), (30, 7), (2, 0), (9, 60)], make_spec(**options), padding=2)
+    mask = batch.random_mask() if masked else None
+    batch.attend_and_check(mask=mask, sinks=per_head(batch.spec)[0])
+
+
+def test_flashinfer_applies_fp8_scales_and_refuses_one_for_each_key_head(some_flashinfer):
+    spec, requests = make_spec(dim=128, kv_dtype=E4M3), [(1, 70), (9, 60)]
+    make_batch("flashinfer", requests, spec, scales=(0.03, [0.02, 0.5])).forward_and_check()
+    with pytest.raises(ValueError, match="one k_scale for all heads"):
+        make_batch("flashinfer", requests, spec, scales=([0.02, 0.5], 1.0)).forward_and_check()
+
+
+def test_flashinfer_refuses_bad_device_metadata_before_anything_is_written(some_flashinfer, as_if_on_device):
+    batch = make_batch("flashinfer", [(3, 3)])
+    for arrays, message in [
+        (([0, 3], [99], [[0]]), "kv_lens"),
+        (([0, 3], [3], [[99]]), "block_table"),
+        (([0, 5], [5], [[0]]), "5 rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            plan = batch.backend.plan(AttentionMetadata(*map(resident, arrays)))
+            batch.backend.forward(0, batch.q, batch.k, batch.v, plan)
+    assert batch.pages[0].isnan().all()
+
+
+def test_flashinfer_that_is_not_installed_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(ValueError, match=r"pip install 'kvattn\[flashinfer\]'"):
+        serve("flashinfer")
 
 
 @needs_triton
