@@ -83,8 +83,7 @@ class PathDecoder:
         """
         self._check_new("request", request)
         gates, spec, size = self._check_tokens("tokens", k, v, w, beta, g), self.spec, self.cache.page_size
-        with torch.autocast(self.device.type, enabled=False):
-            keys = _turned_to_the_end(k.float(), w.float(), beta.float())
+        keys = _turned_to_the_end(k.double(), w.double(), beta.double())
         fades = pad(gates[1:].flip(0).cumsum(0).flip(0), (0, 0, 0, 1))[: len(k)]
         self._pages.grow({request: -(-len(k) // size) * size})  # whole pages, so that no later token shares one
         slots = torch.tensor(self._pages.pages(request), dtype=torch.int64)[:, None] * size + torch.arange(size)
@@ -228,7 +227,10 @@ def _turn(rows: Tensor, w: Tensor, beta: Tensor) -> Tensor:
 
 
 def _turned_to_the_end(k: Tensor, w: Tensor, beta: Tensor) -> Tensor:
-    """Each key of a prompt, turned by every token after it: those in its own chunk, and then the later chunks."""
+    """Each key of a prompt in float32, turned by every token after it: those in its own chunk, then the later chunks.
+
+    The inputs are float64, which neither autocast nor TF32 rounds. An error in a chunk would reach every earlier key.
+    """
     tokens = len(k)
     k, w, scaled = (
         pad(x, (0, 0, 0, 0, 0, -tokens % _CHUNK)).unflatten(0, (-(-tokens // _CHUNK), _CHUNK)).transpose(1, 2)
@@ -238,7 +240,7 @@ def _turned_to_the_end(k: Tensor, w: Tensor, beta: Tensor) -> Tensor:
     sides = torch.cat([scaled, (scaled @ k.mT).tril(-1)], -1)
     solved = torch.linalg.solve_triangular((scaled @ w.mT).tril(-1), sides, upper=False, unitriangular=True)
     w2, shares = solved.split([w.shape[-1], _CHUNK], -1)
-    k, w, w2 = (x.transpose(1, 2).flatten(0, 1)[None].contiguous() for x in (k - shares.mT @ w, w, w2))
+    k, w, w2 = (x.transpose(1, 2).flatten(0, 1)[None].float().contiguous() for x in (k - shares.mT @ w, w, w2))
     carried = prepare_k_cache_fn(k, w, w2, None, _CHUNK, use_cache=True)
     assert carried is not None
     return carried[0, :tokens]
