@@ -8,6 +8,7 @@ from kvattn.plan import Plan
 from kvattn.rotary import Rotary
 from kvattn.spec import AttentionSpec
 from kvattn.states import merge_states
+from kvattn.summary import SummaryDecode
 
 __version__ = "0.1.0"
 
@@ -20,5 +21,6 @@ __all__ = [
     "PagedKVCache",
     "Plan",
     "Rotary",
+    "SummaryDecode",
     "merge_states",
 ]

@@ -1,23 +1,25 @@
 """The attention backend: checks each call, then hands it to a provider."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 
-from kvattn import checks, compiled, warm_up
+from kvattn import arrays, checks, compiled, warm_up
 from kvattn.cache import paged
 from kvattn.cache.paged import Layer, PagedKVCache
 from kvattn.handles import Handled
 from kvattn.metadata import AttentionMetadata, Vector
 from kvattn.plan import Maker, Plan, StaticBuffers
-from kvattn.providers.base import Call
+from kvattn.providers.base import Call, Report
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
-from kvattn.step import DERIVED, Limits, Step, make_step, pages_for_slots, read_tokens
+from kvattn.step import DERIVED, Limits, Step, make_step, pages_for_slots, read_selected, read_tokens
+from kvattn.summary import budget_blocks
 
 Tensor = torch.Tensor
-Result = Tensor | tuple[Tensor, Tensor]
+Result = Tensor | tuple[Tensor, ...]
 
 
 class AttentionBackend(Handled):
@@ -42,10 +44,14 @@ class AttentionBackend(Handled):
 
     @classmethod
     def from_cache(cls, spec: AttentionSpec, cache: PagedKVCache, provider: str = "auto") -> "AttentionBackend":
-        """A backend that holds a cache which already exists."""
+        """A backend that holds a cache which already exists.
+
+        If `spec.summary` is set and the cache has no summaries, it gets empty ones: see `refresh_summaries`.
+        """
         checks.instance("cache", cache, PagedKVCache)
         backend = cls.unbound(spec, page_size=cache.page_size, device=cache.device, provider=provider)
         paged.check_fits(cache, spec, backend.page_size, backend.device)
+        paged.add_summaries(cache, spec)
         backend._cache = cache
         return backend
 
@@ -64,6 +70,7 @@ class AttentionBackend(Handled):
         checks.instance("spec", spec, AttentionSpec)
         self.spec = spec
         self.page_size = checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
+        spec.summary_bytes(self.page_size)  # raises unless a page is whole blocks
         self.device = checks.device(device)
         self._provider, self._passed_over = choose(provider, spec, self.page_size, self.device)
         self._maker = Maker(spec, self.page_size, self.device, self._provider.name)
@@ -169,6 +176,46 @@ class AttentionBackend(Handled):
         """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
         return self._run(layer, q, None, plan, sinks, alibi_slopes, out, return_lse, cache)
 
+    def summary_decode(
+        self,
+        layer: int,
+        q: Tensor,
+        plan: Plan,
+        *,
+        selected: Tensor | Sequence[Sequence[Sequence[int]]] | None = None,
+        return_selection: bool = False,
+        sinks: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        cache: PagedKVCache | None = None,
+    ) -> Any:
+        """`attend` for a spec with `summary`, where the caller may choose the blocks or see which were chosen.
+
+        `selected` is integers `[requests, 1 or kv_heads, count]`: blocks, numbered within their request, or -1
+        for none. A one-token request of any length then attends to just those and its local window.
+
+        `return_selection` adds two results after the output and any LSE: the blocks attended, int32
+        `[requests, kv_heads, budget]`, and an estimate of the attention mass missed, `[tokens, q_heads]`.
+        """
+        self._need_summary("summary_decode")
+        checks.instance("return_selection", return_selection, bool)
+        if selected is not None and return_selection:
+            raise ValueError("return_selection needs summaries to be read, and with selected none are: pass only one")
+        return self._run(layer, q, None, plan, sinks, None, out, return_lse, cache, selected, return_selection)
+
+    def refresh_summaries(self, layer: int, pages: Vector, *, cache: PagedKVCache | None = None) -> None:
+        """Rebuild the summaries of pages whose keys came from anywhere but `write` and `forward`."""
+        self._need_summary("refresh_summaries")
+        assert self.spec.summary is not None
+        cache = self._cache_for(cache)
+        stored, ids = self._layer_of(cache, layer), arrays.read("pages", pages, ["pages"], self.device)
+        if ids.host is not None and ids.host.size:
+            for page in (ids.host.min(), ids.host.max()):
+                checks.integer("a page id", page, 0, cache.num_pages - 1)
+        firsts = torch.arange(0, self.page_size, self.spec.summary.block_size, device=self.device)
+        slots = ids.on(self.device, torch.int32).long()[:, None] * self.page_size + firsts
+        self._provider.summarise(stored, slots.flatten())
+
     def write(
         self,
         layer: int,
@@ -188,7 +235,7 @@ class AttentionBackend(Handled):
         cache = self._cache_for(cache)
         if torch.compiler.is_compiling():
             return compiled.write(self, cache, layer, k, v, plan, slot_mapping, positions)
-        stored = cache._layer(layer)
+        stored = self._layer_of(cache, layer)
         self._check_kv(k, v, "tokens")
         if plan is not None:
             if slot_mapping is not None or positions is not None:
@@ -214,14 +261,16 @@ class AttentionBackend(Handled):
         alibi_slopes: bool = False,
         return_lse: bool = False,
         mask: bool = False,
+        selection: bool = False,
         cache: PagedKVCache | None = None,
     ) -> None:
         """Compile every kernel that serving can reach, with each named option both on and off.
 
+        `selection` stands for `summary_decode`'s `selected` and `return_selection`.
         No page is touched. An unbound backend that is not shown a `cache` compiles for every layout.
         """
         like = self._cache if cache is None else self._cache_for(cache)
-        warm_up.run(self, like, sinks=sinks, alibi_slopes=alibi_slopes, return_lse=return_lse, mask=mask)
+        warm_up.run(self, like, selection, sinks=sinks, alibi_slopes=alibi_slopes, return_lse=return_lse, mask=mask)
 
     def explain(self) -> str:
         """Which provider serves each operation, and why better ones were passed over."""
@@ -241,11 +290,13 @@ class AttentionBackend(Handled):
         out: Tensor | None,
         return_lse: bool,
         cache: PagedKVCache | None,
+        selected: Any = None,
+        reports: bool = False,
     ) -> Result:
         cache, spec = self._cache_for(cache), self.spec
         if torch.compiler.is_compiling():
-            return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse)
-        stored: Layer = cache._layer(layer)
+            return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse, selected, reports)
+        stored = self._layer_of(cache, layer) if selected is None else cache._layer(layer)
         self._check_rows("q", q, ("tokens", spec.num_q_heads, spec.head_dim))
         shape = (len(q), spec.num_q_heads, spec.value_dim)
         if kv is not None:
@@ -257,15 +308,47 @@ class AttentionBackend(Handled):
             self._check_rows("out", out, shape)
             checks.writable("out", out)
         checks.instance("return_lse", return_lse, bool)
-        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse or reports else None
         sinks, slopes = self._per_head("sinks", sinks), self._per_head("alibi_slopes", slopes)
+        if slopes is not None and spec.summary:
+            raise ValueError("alibi_slopes cannot be combined with spec.summary: summaries rank blocks without a bias")
+        if selected is not None:
+            selected = read_selected(selected, step, spec, self.device, exact=plan._buffers is None)
+        report = self._new_report(plan, shape[0]) if reports else None
         self._provider.check(stored, alibi=slopes is not None, mask=step.mask is not None)
 
         if kv is not None or spec.rotary:
             rotated = self._provider.prepare(step, plan._work, stored, q if spec.rotary else None, kv)
             q = q if rotated is None else rotated
-        self._provider.attend(step, plan._work, stored, Call(q, out, lse, sinks, slopes))
-        return out if lse is None else (out, lse)
+        self._provider.attend(step, plan._work, stored, Call(q, out, lse, sinks, slopes, None, None, selected, report))
+        if lse is None:
+            return out
+        if report is None:
+            return out, lse
+        missed = (report.skipped - lse).sigmoid_().masked_fill_(report.skipped == -math.inf, 0)
+        return (out, lse, report.blocks, missed) if return_lse else (out, report.blocks, missed)
+
+    def _new_report(self, plan: Plan, tokens: int) -> Report:
+        spec, requests = self.spec, plan._buffers.limits.requests if plan._buffers else len(plan._step.kv_lens)
+        assert spec.summary is not None
+        shape = (requests, spec.num_kv_heads, budget_blocks(spec.summary))
+        return Report(
+            torch.full(shape, -1, dtype=torch.int32, device=self.device),
+            torch.full((tokens, spec.num_q_heads), -math.inf, dtype=torch.float32, device=self.device),
+        )
+
+    def _need_summary(self, method: str) -> None:
+        if self.spec.summary is None:
+            raise ValueError(f"{method} needs a spec with summary=SummaryDecode(...), and spec.summary is None")
+
+    def _layer_of(self, cache: PagedKVCache, layer: int) -> Layer:
+        stored = cache._layer(layer)
+        if self.spec.summary and stored.summaries is None:
+            raise ValueError(
+                "spec.summary is set, so the cache needs summaries: give PagedKVCache.wrap a uint8 tensor "
+                f"[{cache.num_pages}, {self.spec.summary_bytes(self.page_size)}] for each layer"
+            )
+        return stored
 
     def _cache_for(self, cache: PagedKVCache | None) -> PagedKVCache:
         if cache is None:

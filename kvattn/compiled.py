@@ -24,11 +24,13 @@ def _attend(
     v: Tensor | None,
     sinks: Tensor | None,
     slopes: Tensor | None,
+    selected: Tensor | None,
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
     kv = None if k is None and v is None else (k, v)
-    result = resolve(backend)._run(layer, q, kv, resolve(plan), sinks, slopes, out, return_lse, resolve(cache))
+    options = sinks, slopes, out, return_lse, resolve(cache), selected
+    result = resolve(backend)._run(layer, q, kv, resolve(plan), *options)
     return result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
@@ -63,11 +65,17 @@ def attend(
     slopes: Tensor | None,
     out: Tensor | None,
     return_lse: bool,
+    selected: Any,
+    reports: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if reports:
+        raise ValueError("return_selection cannot be compiled: call summary_decode outside torch.compile for it")
+    selected = None if selected is None else torch.as_tensor(selected)
     if out is None:
         out = q.new_empty(*q.shape[:2], backend.spec.value_dim)
     q, k, v, sinks, slopes = (None if x is None else x.detach() for x in (q, *(kv or (None, None)), sinks, slopes))  # type: ignore[assignment]
-    lse = _attend(backend._handle, cache._handle, plan._handle, layer, q, k, v, sinks, slopes, out, return_lse)
+    handles = backend._handle, cache._handle, plan._handle
+    lse = _attend(*handles, layer, q, k, v, sinks, slopes, selected, out, return_lse)
     return (out, lse) if return_lse else out
 
 

@@ -25,6 +25,8 @@ class AttentionMetadata:
         causal: Overrides the spec's for this step.
         mask: bool `[tokens, max_query_len]`. Row `t` says which of its request's new tokens token
             `t` sees, in place of the causal rule. Cached tokens stay visible.
+        force_dense: bool `[requests]`. Turns summary decode off for these requests, as the one-token
+            chunk of a prompt needs if others may reuse its results.
     """
 
     query_start: Vector
@@ -37,3 +39,4 @@ class AttentionMetadata:
     max_kv_len: int | None = None
     causal: bool | None = None
     mask: Matrix | None = None
+    force_dense: Vector | None = None

@@ -8,6 +8,7 @@ import torch
 from kvattn import checks
 from kvattn.hf_config import spec_arguments
 from kvattn.rotary import Rotary, frequencies
+from kvattn.summary import SummaryDecode, summary_shape
 
 
 class _DefaultScale(float):
@@ -25,6 +26,7 @@ class AttentionSpec:
         scale: Multiplies `q . k`. Defaults to `head_dim ** -0.5`.
         window: A row at position `p` sees key `j` only if `|j - p| < window`.
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
+        summary: Turns on sparse attention for long requests with one new token.
         batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
     """
 
@@ -39,6 +41,7 @@ class AttentionSpec:
     window: int | None
     soft_cap: float | None
     rotary: Rotary | None
+    summary: SummaryDecode | None
     batch_invariant: bool
 
     def __init__(
@@ -55,6 +58,7 @@ class AttentionSpec:
         window: int | None = None,
         soft_cap: float | None = None,
         rotary: Rotary | None = None,
+        summary: SummaryDecode | None = None,
         batch_invariant: bool = False,
     ) -> None:
         num_q_heads = checks.integer("num_q_heads", num_q_heads, 1, checks.MAX_HEADS)
@@ -75,6 +79,13 @@ class AttentionSpec:
         if rotary is not None:
             checks.instance("rotary", rotary, Rotary)
             frequencies(rotary, head_dim)  # raises if it does not fit this head size
+        if summary is not None:
+            checks.instance("summary", summary, SummaryDecode)
+            if window is not None:
+                raise ValueError(
+                    f"summary cannot be combined with window ({window}): the window already bounds what is read, "
+                    "and hides the first block, which summary decode always attends"
+                )
         vars(self).update(
             num_q_heads=num_q_heads,
             num_kv_heads=num_kv_heads,
@@ -87,8 +98,20 @@ class AttentionSpec:
             window=None if window is None else checks.integer("window", window),
             soft_cap=None if soft_cap is None else checks.positive("soft_cap", soft_cap),
             rotary=rotary,
+            summary=summary,
             batch_invariant=batch_invariant,
         )
+
+    def summary_bytes(self, page_size: int) -> int:
+        """What the summaries of one page of one layer take: a multiple of 16, and 0 without `summary`."""
+        page_size = checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
+        if self.summary is None:
+            return 0
+        block_size = self.summary.block_size
+        if page_size % block_size:
+            raise ValueError(f"page_size must be a multiple of summary.block_size ({block_size}), got {page_size}")
+        rows, channels = summary_shape(block_size, self.head_dim)
+        return page_size // block_size * self.num_kv_heads * rows * channels
 
     @classmethod
     def from_hf_config(

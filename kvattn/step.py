@@ -61,6 +61,7 @@ class Step:
     lengths: Lengths | None
     pages_needed: int  # the smallest cache that holds every page the host saw in use
     table_rows: torch.Tensor | None = None  # int32 [requests]: each one's row of the table. For the kernels alone.
+    force_dense: torch.Tensor | None = None  # bool [requests]; read only while planning
 
     @property
     def max_tokens(self) -> int:
@@ -83,6 +84,9 @@ def make_step(
     mask = None
     if metadata.mask is not None:
         mask = arrays.read("mask", metadata.mask, ["tokens", "max_query_len"], device, boolean=True)
+    force_dense = None
+    if metadata.force_dense is not None:
+        force_dense = arrays.read("force_dense", metadata.force_dense, [requests], device, boolean=True)
     causal = spec.causal if metadata.causal is None else metadata.causal
     checks.instance("causal", causal, bool)
 
@@ -126,6 +130,7 @@ def make_step(
         max_kv_len=min(max_kv_len, table.shape[1] * page_size),
         lengths=lengths,
         pages_needed=pages_needed,
+        force_dense=force_dense.on(device, torch.bool) if force_dense and spec.summary else None,
     )
 
 
@@ -142,6 +147,30 @@ def read_tokens(
     if places.host is not None:
         _check_range("positions", places.host, spec.rotary.max_positions - 1, "rotary.max_positions - 1")
     return slots, places
+
+
+def read_selected(selected: object, step: Step, spec: AttentionSpec, device: torch.device, exact: bool) -> torch.Tensor:
+    """The caller's own blocks, as int32 `[requests, 1 or kv_heads, count]`. Unless `exact`, there may be spare rows."""
+    assert spec.summary is not None
+    blocks, requests = (
+        arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], device),
+        len(step.kv_lens),
+    )
+    rows, heads, _ = blocks.shape
+    if rows < requests or (exact and rows > requests) or heads not in (1, spec.num_kv_heads):
+        raise ValueError(
+            f"selected must have shape [{requests}, 1 or {spec.num_kv_heads}, count], got {list(blocks.shape)}"
+        )
+    if blocks.host is not None:
+        ends = checks.MAX_CONTEXT if step.lengths is None else -(-step.lengths.kv_lens // spec.summary.block_size)
+        given, ends = blocks.host[:requests], np.broadcast_to(ends, requests)
+        if (outside := (given < -1) | (given >= ends[:, None, None])).any():
+            request = int(np.argwhere(outside)[0, 0])
+            raise ValueError(
+                f"selected[{request}] must hold -1 or blocks of its request, which are below {ends[request]}, "
+                f"got {given[outside][0]}"
+            )
+    return blocks.on(device, torch.int32)
 
 
 def pages_for_slots(slots: Array | None, page_size: int) -> int:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from kvattn import checks
-from kvattn.cache.paged import Layer, PagedKVCache
+from kvattn.cache.paged import Layer, PagedKVCache, add_summaries
 from kvattn.metadata import AttentionMetadata
 from kvattn.spec import AttentionSpec
+from kvattn.summary import longest_dense
 
 
-def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
+def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: bool) -> None:
     """Warm `backend` for caches laid out as `like`, or as anything if that is None."""
-    for name, value in options.items():
+    for name, value in {"selection": selection, **options}.items():
         checks.instance(name, value, bool)
     spec, device = backend.spec, backend.device
     shapes = [
@@ -21,6 +22,8 @@ def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
         (spec.num_kv_heads, spec.head_dim),
         (spec.num_kv_heads, spec.value_dim),
     ]
+    # A plan that is too short for summaries launches the dense kernels.
+    bounds = [1, min(longest_dense(spec.summary) + 1, checks.MAX_CONTEXT)] if spec.summary else [1]
     per_head = torch.zeros(spec.num_q_heads, device=device)
     layouts = {True, False} if like is None else {layer.aligned for layer in like._layers}
     if like is None and backend._provider.needs_aligned_cache:
@@ -34,9 +37,14 @@ def run(backend: Any, like: PagedKVCache | None, **options: bool) -> None:
             use = dict(zip(options, chosen, strict=True))
             mask = torch.ones(tokens, tokens, dtype=torch.bool) if use["mask"] else None
             metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, mask=mask)
-            plan = backend.plan(metadata, out=backend.static_plan(requests, tokens, 1))
-            call = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
-            backend.forward(0, q, k, v, plan, return_lse=use["return_lse"], cache=cache, **call)
+            call: dict[str, Any] = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
+            call |= {"return_lse": use["return_lse"], "cache": cache}
+            for max_kv_len in bounds:
+                plan = backend.plan(metadata, out=backend.static_plan(requests, tokens, max_kv_len))
+                backend.forward(0, q, k, v, plan, **call)
+            if selection:
+                backend.summary_decode(0, q, plan, selected=[[[0]]], **call)
+                backend.summary_decode(0, q, plan, return_selection=True, **call)
         backend.write(0, k, v, plan, cache=cache)
         backend.attend(0, q, plan, cache=cache)
 
@@ -50,4 +58,6 @@ def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned
         ]
         for dim in (spec.head_dim, spec.value_dim)
     )
-    return PagedKVCache([Layer.of(keys, values)])
+    cache = PagedKVCache([Layer.of(keys, values)])
+    add_summaries(cache, spec)
+    return cache

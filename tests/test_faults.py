@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, merge_states
+from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode, merge_states
 from tests import oracle
 from tests.harness import (
     BF16,
@@ -430,3 +430,14 @@ def test_device_metadata_that_makes_no_sense_gives_nan_and_not_a_guess(provider,
     want, _ = batch.expected()
     out[spoiled], want[spoiled] = 0, 0
     assert_close(out, want, BF16)
+
+
+def test_a_request_within_the_sparse_budget_is_dense(provider):
+    make_batch(provider, [(1, 50)], make_spec(summary=SummaryDecode(64, local_window=16))).forward_and_check()
+
+
+def test_a_selected_block_inside_the_window_counts_once(provider):
+    backend = make_backend(provider, make_spec((1, 1), summary=SummaryDecode(12, block_size=4, local_window=4)))
+    backend.write(0, rows([0] * 8), rows(range(8)), slot_mapping=range(8))
+    plan = backend.plan(AttentionMetadata([0, 1], [8], [[0]]))
+    assert (backend.summary_decode(0, rows([0]), plan, selected=[[[1, 0]]]) == 3.5).all()

@@ -1,7 +1,7 @@
 """The paged KV cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -17,7 +17,8 @@ class Layer(NamedTuple):
     values: torch.Tensor  # [pages, page_size, kv_heads, value_dim]
     k_scale: torch.Tensor | None  # float32: one value, or one per KV head
     v_scale: torch.Tensor | None
-    aligned: bool  # every row of keys and values starts on a 16-byte boundary
+    aligned: bool  # every row of keys, values and summaries starts on a 16-byte boundary
+    summaries: torch.Tensor | None = None  # uint8 [pages, bytes]: see `summaries.py`
 
     @classmethod
     def of(
@@ -26,8 +27,10 @@ class Layer(NamedTuple):
         values: torch.Tensor,
         k_scale: torch.Tensor | None = None,
         v_scale: torch.Tensor | None = None,
+        summaries: torch.Tensor | None = None,
     ) -> "Layer":
-        return cls(keys, values, k_scale, v_scale, checks.is_aligned(keys) and checks.is_aligned(values))
+        aligned = all(checks.is_aligned(pages) for pages in (keys, values, summaries) if pages is not None)
+        return cls(keys, values, k_scale, v_scale, aligned, summaries)
 
 
 class PagedKVCache(Handled):
@@ -50,31 +53,33 @@ class PagedKVCache(Handled):
         *,
         k_scales: Sequence[torch.Tensor] | None = None,
         v_scales: Sequence[torch.Tensor] | None = None,
+        summaries: Sequence[torch.Tensor] | None = None,
     ) -> "PagedKVCache":
         """Hold an engine's own tensors, one per layer, by reference. No page is read or written.
 
         Keys and values are `[pages, page_size, kv_heads, dim]`, with any strides that leave the last
         axis dense. An fp8 cache may be typed uint8. Its scales are float32 tensors on the same device,
         with one value or one per KV head; changes made to them in place are seen.
+
+        Summaries are uint8 `[pages, spec.summary_bytes(page_size)]`, with any page stride and any contents.
         """
-        lists = {"keys": keys, "values": values, "k_scales": k_scales, "v_scales": v_scales}
+        lists = {"keys": keys, "values": values, "k_scales": k_scales, "v_scales": v_scales, "summaries": summaries}
         for name, tensors in lists.items():
-            if tensors is None and name.endswith("scales"):
+            if tensors is None and name not in ("keys", "values"):
                 continue
             if not isinstance(tensors, (Sequence, torch.Tensor)) or (
-                isinstance(tensors, torch.Tensor) and tensors.ndim in (0, 4)
+                isinstance(tensors, torch.Tensor) and tensors.ndim in (0, 2 if name == "summaries" else 4)
             ):
                 raise TypeError(f"{name} must be a list with one tensor per layer, got {type(tensors).__name__}")
             if len(tensors) != len(keys) or not len(keys):
                 raise ValueError(
                     f"{name} must have one tensor for each of {len(keys) or 'the'} layers, got {len(tensors)}"
                 )
-        absent = [None] * len(keys)
-        columns = (keys, values, absent if k_scales is None else k_scales, absent if v_scales is None else v_scales)
-        layers = [Layer(*tensors, aligned=False) for tensors in zip(*columns, strict=True)]
+        columns: list[Any] = [[None] * len(keys) if tensors is None else tensors for tensors in lists.values()]
+        layers = [Layer(k, v, ks, vs, False, summary) for k, v, ks, vs, summary in zip(*columns, strict=True)]
         for index, layer in enumerate(layers):
             _check_layer(index, layer, layers[0])
-        return cls([Layer.of(*layer[:4]) for layer in layers])
+        return cls([Layer.of(*layer[:4], layer.summaries) for layer in layers])
 
     def key(self, layer: int) -> torch.Tensor:
         """A writable view, `[pages, page_size, kv_heads, head_dim]`."""
@@ -105,7 +110,7 @@ class PagedKVCache(Handled):
             target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy whole pages in every layer, as copy on write needs."""
+        """Copy whole pages in every layer, with their summaries, as copy on write needs."""
         if len(sources) != len(targets):
             raise ValueError(f"targets must be as many as sources ({len(sources)}), got {len(targets)}")
         for page in (*sources, *targets):
@@ -114,6 +119,8 @@ class PagedKVCache(Handled):
             for source, target in zip(sources, targets, strict=True):
                 layer.keys[target] = layer.keys[source]
                 layer.values[target] = layer.values[source]
+                if layer.summaries is not None:
+                    layer.summaries[target] = layer.summaries[source]
 
     def _layer(self, layer: int) -> Layer:
         if torch.compiler.is_compiling():
@@ -145,9 +152,19 @@ def allocate(
         fp8 = spec.kv_dtype in checks.FP8
         return torch.ones(spec.num_kv_heads, dtype=torch.float32, device=device) if fp8 else None
 
-    return PagedKVCache(
+    cache = PagedKVCache(
         [Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)]
     )
+    add_summaries(cache, spec)
+    return cache
+
+
+def add_summaries(cache: PagedKVCache, spec: AttentionSpec) -> None:
+    """Allocate the summaries that `spec` needs, unless the cache has some."""
+    if spec.summary and cache._layers[0].summaries is None:
+        shape = (cache.num_layers, cache.num_pages, spec.summary_bytes(cache.page_size))
+        stack = torch.zeros(shape, dtype=torch.uint8, device=cache.device)
+        cache._layers = [layer._replace(summaries=own) for layer, own in zip(cache._layers, stack, strict=True)]
 
 
 def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
@@ -158,6 +175,10 @@ def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device:
         shape = ("pages", page_size, spec.num_kv_heads)
         checks.tensor("cache.key(0)", cache.key(0), (*shape, spec.head_dim), dtypes, device)
         checks.tensor("cache.value(0)", cache.value(0), (*shape, spec.value_dim), dtypes, device)
+    if spec.summary:
+        checks.integer("the number of blocks in the cache", cache.num_pages * page_size // spec.summary.block_size)
+        if (summaries := cache._layers[0].summaries) is not None:
+            checks.tensor("summaries[0]", summaries, ("pages", spec.summary_bytes(page_size)), (torch.uint8,), device)
 
 
 def _check_layer(index: int, layer: Layer, first: Layer) -> None:
@@ -170,6 +191,12 @@ def _check_layer(index: int, layer: Layer, first: Layer) -> None:
         checks.tensor(f"{name}[{index}]", pages, like.shape, [dtype], device)
         checks.dense(f"{name}[{index}]", pages)
         checks.writable(f"{name}[{index}]", pages)
+    if first.summaries is not None or layer.summaries is not None:
+        name, summaries = f"summaries[{index}]", cast(torch.Tensor, layer.summaries)
+        size = "bytes" if first.summaries is None or layer is first else first.summaries.shape[1]
+        checks.tensor(name, summaries, [len(first.keys), size], [torch.uint8], device)
+        checks.dense(name, summaries)
+        checks.writable(name, summaries)
     for name, scale in (("k_scales", layer.k_scale), ("v_scales", layer.v_scale)):
         if scale is not None:
             if dtype.itemsize != 1:

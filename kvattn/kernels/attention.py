@@ -102,21 +102,27 @@ def find_pages(
 
 
 @triton.jit
+def find_rows(keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The row of each key in its page, for a tile that starts on a multiple of its size."""
+    SIZE: tl.constexpr = keys.shape[0]
+    return (tl.arange(0, SIZE) if SIZE % V.page_size == 0 else keys).to(tl.uint32) % V.page_size
+
+
+@triton.jit
 def attend_tile(
     state: State,
     query: Query,
     inputs: Inputs,
     keys: tl.tensor,
     page: tl.tensor,
+    row: tl.tensor,
     V: tl.constexpr,
-    RUN: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> State:
-    """Attend to `keys`, which come in aligned runs of `RUN`. Only an `EDGE` tile may hold one that a row cannot see.
+    """Attend to `keys`, each in its `page` and `row`. Only an `EDGE` tile may hold one that a query cannot see.
 
     A page outside the cache is never read: it counts as zeros.
     """
-    row = (tl.arange(0, keys.shape[0]) if RUN % V.page_size == 0 else keys).to(tl.uint32) % V.page_size
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
     k = _load_tile(inputs.cache.k, page, row, query.kv_head, present, V, V.head_dim, V.head_width)
     v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)

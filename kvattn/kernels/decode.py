@@ -14,16 +14,18 @@ from kvattn.kernels.attention import (
     attend_tile,
     empty_state,
     find_pages,
+    find_rows,
     load_query,
     settle,
     store_result,
 )
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch
-from kvattn.kernels.records import NONE, header, read_details, read_request, record
+from kvattn.kernels.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
+from kvattn.kernels.records import NONE, Request, header, read_details, read_request, record
 from kvattn.kernels.tuning import Settings
 from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Pointer, Result, store_rows
+from kvattn.kernels.views import Pointer, Result, matrix_row, store_rows
 
 
 class Parts(NamedTuple):
@@ -55,7 +57,15 @@ def part_starts(
 
 
 def decode(
-    gpu: Gpu, v: Variant, settings: Settings, workers: int, above: int, inputs: Inputs, result: Result, parts: Parts
+    gpu: Gpu,
+    v: Variant,
+    settings: Settings,
+    workers: int,
+    above: int,
+    inputs: Inputs,
+    result: Result,
+    parts: Parts,
+    picks: Picks | None,
 ) -> None:
     """Finish the requests that are in one piece, and leave the others' parts for `merge`.
 
@@ -63,13 +73,16 @@ def decode(
     host that does not know that length launches each height of tile, and one of them does the work.
     """
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
-    columns = v.kv_heads * -(-v.group // settings.tile.heads)
-    launch(_decode, gpu, (columns, workers, 1), settings.options, inputs, result, parts, above, v, settings.tile)
+    grid = (v.kv_heads * -(-v.group // settings.tile.heads), workers, 1)
+    launch(_decode, gpu, grid, settings.options, inputs, result, parts, picks, above, v, settings.tile)
 
 
 @triton.jit
-def _decode(inputs: Inputs, result: Result, parts: Parts, above: int, V: tl.constexpr, T: tl.constexpr) -> None:
-    await_inputs(V.overlap)
+def _decode(
+    inputs: Inputs, result: Result, parts: Parts, picks: Picks, above: int, V: tl.constexpr, T: tl.constexpr
+) -> None:
+    if picks is None:  # otherwise the kernel that picked has already waited for the schedule
+        await_inputs(V.overlap)
     BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
     first_head = tl.program_id(0) // BLOCKS * V.group + tl.program_id(0) % BLOCKS * T.heads
     longest = header(inputs.schedule, records.LONGEST_SHORT)
@@ -80,18 +93,64 @@ def _decode(inputs: Inputs, result: Result, parts: Parts, above: int, V: tl.cons
         request = read_request(at)
         begin, end, part, piece = read_details(at)
         piece = tl.where(chosen, piece, NONE)
+        if picks is not None:
+            await_inputs(V.overlap)
         if chosen & (request.q_len > 0):
-            query = load_query(inputs, request, 0, first_head, V, T)
-            state = empty_state(T.rows, V.value_width)
-            for start in range(begin, end, T.keys):
-                keys = start + tl.arange(0, T.keys)
-                pages = find_pages(query, inputs, keys, end, V, EDGE=True)
-                state = attend_tile(state, query, inputs, keys, pages, V, T.keys, EDGE=True)
+            if picks is None:
+                query, state = _attend_piece(inputs, request, begin, end, first_head, V, T)
+            else:
+                query, state = _attend_picked(inputs, picks, request, begin, end, first_head, V, T)
             state = settle(state, query, inputs, V)
             if part == NONE:
                 store_result(result, state, query.token, query.head, query.live, V)
             else:
                 store_part(parts, part, state, query, V)
+
+
+@triton.jit
+def _attend_piece(
+    inputs: Inputs,
+    request: Request,
+    begin: tl.tensor,
+    end: tl.tensor,
+    first_head: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> tuple[Query, State]:
+    query, state = load_query(inputs, request, 0, first_head, V, T), empty_state(T.rows, V.value_width)
+    for start in range(begin, end, T.keys):
+        keys = start + tl.arange(0, T.keys)
+        pages = find_pages(query, inputs, keys, end, V, EDGE=True)
+        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE=True)
+    return query, state
+
+
+@triton.jit
+def _attend_picked(
+    inputs: Inputs,
+    picks: Picks,
+    request: Request,
+    begin: tl.tensor,
+    end: tl.tensor,
+    first_head: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> tuple[Query, State]:
+    """A sparse request is attended as a dense one whose only keys are those picked for this KV head."""
+    own = picks_start(picks, request.index, first_head // V.group, V)
+    picked = tl.load(own)
+    sparse = picked >= 0
+    kv_len = tl.where(sparse, tl.minimum(picked, picks.count * V.block_size), request.kv_len)
+    begin, end = stretch(begin, request.kv_len, kv_len, T.keys), stretch(end, request.kv_len, kv_len, T.keys)
+    listing = own + 1 if sparse else matrix_row(inputs.table, request.index)
+
+    request = Request(request.index, request.first_token, request.q_len, kv_len)
+    query, state = load_query(inputs, request, 0, first_head, V, T), empty_state(T.rows, V.value_width)
+    for start in range(begin, end, T.keys):
+        keys = start + tl.arange(0, T.keys)
+        pages, rows = find_slots(listing, sparse, keys, end, V)
+        state = attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
+    return query, State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
 
 
 @triton.jit

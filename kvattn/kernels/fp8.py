@@ -30,9 +30,17 @@ def narrow(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Bytes to float16, exactly. GPUs convert to that much faster than to bfloat16."""
-    if V.fp8 == "e5m2":
-        half = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
-    elif V.native_e4m3:
+    return widen_e5m2(codes) if V.fp8 == "e5m2" else widen_e4m3(codes, V)
+
+
+@triton.jit
+def widen_e5m2(codes: tl.tensor) -> tl.tensor:
+    return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def widen_e4m3(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.native_e4m3:
         half = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         size = (codes & 0x7F).to(tl.uint16)

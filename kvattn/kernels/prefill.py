@@ -11,6 +11,7 @@ from kvattn.kernels.attention import (
     attend_tile,
     empty_state,
     find_pages,
+    find_rows,
     load_query,
     settle,
     store_result,
@@ -80,6 +81,6 @@ def _attend_range(
     for start in range(begin, end, T.keys):
         keys = start + tl.arange(0, T.keys)
         next_pages = find_pages(query, inputs, keys + T.keys, end, V, EDGE)
-        state = attend_tile(state, query, inputs, keys, pages, V, T.keys, EDGE)
+        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE)
         pages = next_pages
     return state

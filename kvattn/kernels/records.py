@@ -2,9 +2,10 @@
 
 After a header come three tables of eight-word records. Each record begins with a `Request`:
 
-- live: the requests that have new tokens, in order, each with the partial results it needs merged.
+- live: the requests that have new tokens, in order, each with the partial results it needs merged, and its kind.
 - long: the requests for the prefill kernel, costliest first, each with its range of work items.
-- pieces: the decode kernel's work, each a range of one request's keys.
+- pieces: the decode kernel's work, each a range of one request's keys. For a sparse request those are
+  the keys it will pick, and `kv_len` is their number.
 """
 
 from typing import NamedTuple
@@ -36,12 +37,26 @@ LIVE = tl.constexpr(0)
 LONG = tl.constexpr(1)
 PIECES = tl.constexpr(2)
 
+# The kinds of request, for summary decode.
+DENSE = tl.constexpr(0)
+SHORT = tl.constexpr(1)  # dense, unless the caller selects its blocks
+SPARSE = tl.constexpr(2)
+
 NONE = tl.constexpr(-1)  # as a part, a next piece, or the part count of a request whose lengths make no sense
 
 
 class Schedule(NamedTuple):
     data: Pointer
     capacity: int  # records in each of the first two tables
+
+
+class Budget(NamedTuple):
+    """`SummaryDecode`, with its defaults worked out."""
+
+    blocks: int
+    block_size: int
+    local_window: int
+    longest_dense: int
 
 
 class Request(NamedTuple):

@@ -5,6 +5,8 @@ one equal share for each worker, as in Stream-K (arXiv 2301.03598). If a slightl
 request start on a worker of its own, that is used instead, which saves restarts and merges.
 
 Longer queries go to a prefill kernel as numbered items: see `records.find_item`.
+
+Summary decode has a second schedule, which deals out the keys to be scored in the same way.
 """
 
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from kvattn import checks
 from kvattn.kernels import records, tuning
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import Options, await_inputs, launch
-from kvattn.kernels.records import NONE, Request, Schedule, record, write_record
+from kvattn.kernels.records import NONE, Budget, Request, Schedule, record, write_record
 from kvattn.kernels.tuning import Policy
 from kvattn.kernels.views import Pointer
 
@@ -42,6 +44,9 @@ class Batch(NamedTuple):
     has_slots: int
     has_positions: int
     table_rows: Pointer | None = None
+    budget: Budget | None = None
+    force_dense: Pointer | None = None  # bool; given with a budget, and read if the next is set
+    has_force_dense: int = 0
 
 
 class _Load(NamedTuple):
@@ -49,6 +54,8 @@ class _Load(NamedTuple):
 
     request: Request
     broken: tl.tensor
+    kind: tl.tensor
+    keys: tl.tensor  # that its pieces cover
     first_granule: tl.tensor
     granules: tl.tensor  # int64; 0 unless the decode kernel takes it
     tiles: tl.tensor  # int64; 0 unless a prefill kernel takes it
@@ -98,8 +105,10 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
     long_count, long_rank = tl.split(longs)
     tile_count, first_tile = tl.split(tiles)
 
-    first_part, parts = _write_pieces(schedule, policy, own, _share_of(own, policy, share), whole, line, shorts)
-    details = (first_part, tl.where(own.broken, NONE, parts), 0, 0)
+    first_part, parts = _write_pieces(
+        schedule, policy, own, _share_of(own, policy, share), whole, line, shorts, live_rank
+    )
+    details = (first_part, tl.where(own.broken, NONE, parts), own.kind, 0)
     write_record(record(schedule, records.LIVE, live_rank), own.request, details, own.request.q_len > 0)
     details = (first_tile * policy.item_packs, own.tiles, _section(own.request, batch, policy), 0)
     write_record(record(schedule, records.LONG, long_rank), own.request, details, own.tiles > 0)
@@ -120,12 +129,25 @@ def _measure(batch: Batch, policy: Policy, index: tl.tensor) -> _Load:
     broken = (kv_len < 0) | (kv_len > batch.max_kv_len) | (q_len > batch.max_query_len)
     kv_len = tl.where(broken, 0, kv_len)
 
-    first = tl.maximum(kv_len - q_len - batch.left, 0) // policy.granule
-    granules = tl.maximum(tl.cdiv(kv_len, policy.granule) - first, 1)  # with no keys, the zeros must still be written
-    granules = tl.where(~broken & (q_len > 0) & (q_len <= policy.short_len), granules, 0)
+    short = ~broken & (q_len > 0) & (q_len <= policy.short_len)
+    kind, keys = tl.zeros_like(kv_len), kv_len
+    if batch.budget is not None:
+        forced = tl.load(batch.force_dense + index, inside & (batch.has_force_dense != 0), other=0) != 0
+        kind = tl.where(kv_len > batch.budget.longest_dense, records.SPARSE, records.SHORT)
+        kind = tl.where(short & (q_len == 1) & ~forced, kind, records.DENSE)
+        size = batch.budget.block_size
+        if policy.scoring:  # every block but the last, which may be unfinished
+            keys, short = (kv_len - 1) // size * size, kind == records.SPARSE
+        else:
+            keys = tl.where(kind == records.SPARSE, (batch.budget.blocks - 1) * size + (kv_len - 1) % size + 1, kv_len)
+
+    first = tl.maximum(keys - q_len - batch.left, 0) // policy.granule
+    granules = tl.maximum(tl.cdiv(keys, policy.granule) - first, 1)  # with no keys, the zeros must still be written
+    granules = tl.where(short, granules, 0)
     tiles = tl.where(~broken & (q_len > policy.short_len), tl.cdiv(q_len, policy.item_tokens), 0)
     row = index if batch.table_rows is None else tl.load(batch.table_rows + index, inside, other=0)
-    return _Load(Request(row, begin, q_len, kv_len), broken, first, granules.to(tl.int64), tiles.to(tl.int64))
+    request = Request(row, begin, q_len, kv_len)
+    return _Load(request, broken, kind, keys, first, granules.to(tl.int64), tiles.to(tl.int64))
 
 
 @triton.jit
@@ -171,6 +193,7 @@ def _write_pieces(
     whole: tl.tensor,
     line: tl.tensor,
     shorts: tl.tensor,
+    live_rank: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Write one request's pieces. Return the number of its first partial result, and how many it has.
 
@@ -184,19 +207,18 @@ def _write_pieces(
     first_worker = begin // share
     pieces = tl.where(own.granules > 0, tl.cdiv(end, share) - first_worker, 0).to(tl.int32)
     first_part = tl.where(whole, first_worker, 2 * first_worker + 1)  # a worker leaves two parts at most
+    request = Request(own.request.index, own.request.first_token, own.request.q_len, own.keys)
     for start in range(0, pieces, _BLOCK):
         piece = start + tl.arange(0, _BLOCK)
         worker = first_worker + piece
         low, high = worker * share, (worker + 1) * share
         first_key = (own.first_granule + tl.maximum(low - keys_begin, 0)) * policy.granule
-        end_key = tl.minimum((own.first_granule + high - keys_begin) * policy.granule, own.request.kv_len)
+        end_key = tl.minimum((own.first_granule + high - keys_begin) * policy.granule, own.keys)
         next_round = tl.where(worker + policy.workers < length, worker + policy.workers, NONE)
         next_request = tl.where((high > end) & (rank + 1 < short_count), policy.workers + rank + 1, NONE)
-        part = tl.where(pieces > 1, first_part + piece, NONE)
+        part = live_rank if policy.scoring else tl.where(pieces > 1, first_part + piece, NONE)
         at = record(schedule, records.PIECES, tl.where(low >= begin, worker, policy.workers + rank))
-        write_record(
-            at, own.request, (first_key, end_key, part, tl.where(whole, next_round, next_request)), piece < pieces
-        )
+        write_record(at, request, (first_key, end_key, part, tl.where(whole, next_round, next_request)), piece < pieces)
     return first_part, pieces
 
 

@@ -1,6 +1,7 @@
 """Launch settings, as pure functions of the variant and the GPU."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -10,6 +11,7 @@ from kvattn.kernels.launch import Options
 from kvattn.kernels.variant import Tile, Variant
 
 ITEM_ROWS = 128  # query rows in one item of prefill work, whichever kernel takes it
+SCORE_TILE = 64  # blocks that summary decode scores together
 INVARIANT_PIECES = 16  # the most that a batch-invariant request is cut into, which bounds the scratch
 _L2_BYTES = 16 << 20  # a third of an H100's, whose two halves each keep a copy of what all processors read
 
@@ -31,6 +33,23 @@ class Policy(NamedTuple):
     packs_per_kv_head: int
     l2_keys: int  # how many keys of one KV head the L2 cache can be trusted to keep
     invariant: bool
+    scoring: bool = False  # the pieces are for summary decode's scoring kernel, not for the decode kernel
+
+
+@dataclass(frozen=True)
+class ScoreShape:
+    """What one program of the scoring kernel holds. Kernels call it `S`."""
+
+    heads: int
+    width: int
+    fp8: bool  # the tensor cores take fp8
+    unrolled: bool  # shared memory holds two tiles of whole summaries
+
+
+class Scorer(NamedTuple):
+    policy: Policy
+    shape: ScoreShape
+    options: Options
 
 
 class Crew(NamedTuple):
@@ -89,6 +108,21 @@ def prefill(v: Variant, gpu: Gpu) -> Settings:
     width, keys = max(v.head_width, v.value_width), _keys(v, gpu)
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
     return Settings(Tile(rows, _pack(v), keys), Options(4, 3 if _fits(v, gpu, rows, keys) else 1, not v.fp32))
+
+
+def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
+    heads, width = min(max(triton.next_power_of_2(v.group), 4), 16), max(v.head_width, 32)
+    tile_bytes = SCORE_TILE * v.summary_rows * width
+    unrolled = v.summary_rows <= 10 and 2 * tile_bytes + (16 << 10) <= gpu.shared_bytes
+    hopper = (gpu.backend, gpu.arch) == ("cuda", 90)
+    per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (8 << 10)), 1), 4) if unrolled else 2
+    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
+    # A tile's scores never depend on how the tiles were dealt out, so even invariant ones are dealt evenly.
+    policy = decoding._replace(
+        workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, invariant=False, scoring=True
+    )
+    stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
+    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(4, stages))
 
 
 def _pack(v: Variant) -> int:

@@ -6,6 +6,7 @@ import torch
 import triton
 
 from kvattn.kernels.gpu import Gpu
+from kvattn.summary import summary_shape
 
 _FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -29,6 +30,9 @@ class Variant:
     cuda: bool
     native_e4m3: bool
     overlap: bool  # see `await_inputs`
+    block_size: int  # of a summary; 0 without summaries, as are the next two
+    summary_rows: int
+    summary_width: int
 
     @classmethod
     def of(
@@ -40,9 +44,11 @@ class Variant:
         page_size: int,
         soft_cap: float | None = None,
         windowed: bool = False,
+        block_size: int = 0,
     ) -> "Variant":
         """Each pair is for the queries, then for the cache's heads, values and storage."""
         head_width, value_width = (max(triton.next_power_of_2(dim), 16) for dim in dims)
+        summary_rows, summary_width = summary_shape(block_size, dims[0]) if block_size else (0, 0)
         return cls(
             *heads,
             heads[0] // heads[1],
@@ -57,6 +63,9 @@ class Variant:
             cuda=gpu.backend == "cuda",
             native_e4m3=gpu.at_least(89),
             overlap=gpu.at_least(90),
+            block_size=block_size,
+            summary_rows=summary_rows,
+            summary_width=summary_width,
         )
 
 

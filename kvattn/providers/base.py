@@ -13,6 +13,13 @@ from kvattn.step import Limits, Step
 Work = TypeVar("Work")
 
 
+class Report(NamedTuple):
+    """Where summary decode says what it attended."""
+
+    blocks: torch.Tensor  # int32 [requests, kv_heads, budget], full of -1
+    skipped: torch.Tensor  # float32 [tokens, q_heads], full of -inf: the log of the mass that the other blocks may hold
+
+
 class Call(NamedTuple):
     """The tensors of one call to attention."""
 
@@ -24,6 +31,9 @@ class Call(NamedTuple):
     # Only `kvattn.ops` sets these, and only on a step with `lengths`.
     scale: float | None = None  # in place of the spec's
     bits: tuple[torch.Tensor, torch.Tensor] | None = None  # a mask over all keys: see `views.Bits`
+    # Only for a spec with `summary`, and never both.
+    selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
+    report: Report | None = None
 
 
 class Provider(ABC, Generic[Work]):
@@ -65,12 +75,17 @@ class Provider(ABC, Generic[Work]):
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
         """Fill every row of `call.out` and `call.lse`."""
 
+    def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
+        """Rebuild the summary of each block that has one of these slots. `prepare` and `store` do so themselves."""
+        raise NotImplementedError
+
     def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
         """Raise ValueError, before anything is written, if `attend` would not serve these options."""
 
     def explain(self, layer: Layer | None) -> dict[str, str]:
         """Who serves each operation."""
-        return dict.fromkeys(("write", "decode", "prefill"), self.name)
+        operations = ["write", "decode", *(["summary decode"] if self.spec.summary else []), "prefill"]
+        return dict.fromkeys(operations, self.name)
 
     def limits_to_warm(self) -> list[tuple[int, int]]:
         """Sizes of static plan, as (requests, tokens), that between them reach every kernel."""

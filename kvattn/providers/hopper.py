@@ -54,7 +54,7 @@ class HopperProvider(TritonProvider):
             raise ValueError(f"provider 'hopper' cannot serve this call, though 'auto' can: {reason}")
 
     def explain(self, layer: Layer | None) -> dict[str, str]:
-        served = {"write": "triton", "decode": "triton"}
+        served = dict.fromkeys(super().explain(layer), "triton")
         aligned = layer is None or layer.aligned
         for operation, alibi, mask in (("", False, False), (" with ALiBi", True, False), (" with a mask", False, True)):
             reason = self._failure or _declines(aligned, alibi, mask)

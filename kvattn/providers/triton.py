@@ -16,6 +16,7 @@ from kvattn.kernels.rotary import Pairing, Rotation
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Bits, Cache, Matrix, Pages, Result, Rows, Scoring
 from kvattn.kernels.write import Entries, Places, Queries, write
+from kvattn.providers import sparse
 from kvattn.providers.base import Call, Provider
 from kvattn.spec import AttentionSpec
 from kvattn.step import DERIVED, Limits, Step
@@ -28,6 +29,7 @@ class Work(NamedTuple):
     # The shortest and the longest query, and the longest that the decode kernel takes. None if the
     # lengths are on the device, or if a graph may replay this plan with others.
     exact: tuple[int, int, int] | None = None
+    scoring: sparse.Work | None = None
 
 
 class TritonProvider(Provider[Work]):
@@ -44,10 +46,14 @@ class TritonProvider(Provider[Work]):
             page_size,
             spec.soft_cap,
             spec.window is not None,
+            spec.summary.block_size if spec.summary else 0,
         )
         self._general, self._small = tuning.crews(self.variant, self.gpu, spec.batch_invariant)
         self._short_len = self._general.policy.short_len
         self._prefill = tuning.prefill(self.variant, self.gpu)
+        self._sparse = spec.summary and sparse.Sparse(
+            spec.summary, self.gpu, self.variant, self._general.policy, device
+        )
         turns = self.turns
         self._rotary = turns and (
             Rotation(turns.steps, float(turns.gain)),
@@ -58,7 +64,8 @@ class TritonProvider(Provider[Work]):
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
 
     def reserve(self, limits: Limits) -> Work:
-        return self._allocate(limits.requests, min(limits.query_len, self._short_len))
+        work = self._allocate(limits.requests, min(limits.query_len, self._short_len))
+        return work._replace(scoring=self._sparse.reserve(limits.requests, limits.kv_len)) if self._sparse else work
 
     def plan(self, step: Step, reserved: Work | None) -> Work:
         requests, work = step.kv_lens.shape[0], reserved
@@ -69,6 +76,8 @@ class TritonProvider(Provider[Work]):
                 short_lens = [length for length in q_lens if length <= self._short_len]
                 exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
             work = self._allocate(requests, exact[2] if exact else min(step.max_query_len, self._short_len), exact)
+            if self._sparse:
+                work = work._replace(scoring=self._sparse.reserve_for(step))
         batch = schedule.Batch(
             step.query_start,
             step.kv_lens,
@@ -83,6 +92,8 @@ class TritonProvider(Provider[Work]):
             int(step.position_count != DERIVED),
             step.table_rows,
         )
+        if self._sparse and work.scoring:
+            batch = self._sparse.plan(step, work.scoring, batch)
         schedule.fill(self.gpu, work.schedule, batch, work.crew.policy)
         return work
 
@@ -97,10 +108,12 @@ class TritonProvider(Provider[Work]):
         queries = None if q is None else Queries(Rows.of(q), Rows.of(q.new_empty(q.shape)))
         entries = self._entries(layer, kv) if kv else None
         tokens = entries.k.tokens if entries else queries.source.tokens if queries else 0
-        places = Places(
-            self._given(step.slots), self._given(step.positions), work.schedule, Matrix.of(step.block_table)
-        )
+        found = torch.empty(tokens, dtype=torch.int64, device=self.device) if self._sparse and kv else None
+        given = self._given(step.slots), self._given(step.positions)
+        places = Places(*given, work.schedule, Matrix.of(step.block_table), found=found)
         write(self.gpu, self.variant, tokens, places, self._rotary, queries, entries)
+        if self._sparse and entries and found is not None:
+            self._sparse.summarise(layer, entries.cache.k, found, work.schedule)
         return queries.rotated.data if queries else None
 
     def store(
@@ -108,6 +121,11 @@ class TritonProvider(Provider[Work]):
     ) -> None:
         places = Places(slots, self._given(positions))
         write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, self._entries(layer, kv))
+        self.summarise(layer, slots)
+
+    def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
+        if self._sparse:
+            self._sparse.summarise(layer, self._cache(layer).k, slots, None)
 
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
         tokens, short_len, policy = call.q.shape[0], self._short_len, work.crew.policy
@@ -124,12 +142,15 @@ class TritonProvider(Provider[Work]):
             # Each long request can add one partly filled tile.
             tiles = tokens // policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
             self._run_prefill(tiles * policy.item_packs, inputs, result)
+        picks = None
+        if self._sparse and work.scoring:
+            picks = self._sparse.pick(work.scoring, layer, inputs, call)
         if shortest <= short_len:
-            crew, low_len = work.crew, work.crew.low_len
+            crew, low_len, rest = work.crew, work.crew.low_len, (inputs, result, work.parts, picks)
             if longest_short <= low_len or work.exact is None:
-                decode(self.gpu, self.variant, crew.low, policy.workers, 0, inputs, result, work.parts)
+                decode(self.gpu, self.variant, crew.low, policy.workers, 0, *rest)
             if longest_short > low_len:
-                decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, inputs, result, work.parts)
+                decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, *rest)
         if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
             merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
         if result.out.data is not call.out:

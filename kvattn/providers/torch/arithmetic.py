@@ -26,16 +26,16 @@ class Keys(NamedTuple):
 
     k: torch.Tensor  # float32 [batch, kv_heads, keys, dim]
     v: torch.Tensor
-    visible: torch.Tensor  # [batch, rows, keys]
-    distance: torch.Tensor  # [batch, rows, keys]: the key's position less the row's
+    visible: torch.Tensor  # [batch, 1 or kv_heads, rows, keys]
+    distance: torch.Tensor | None  # [batch, rows, keys]: the key's position less the row's, for ALiBi
 
 
 def attend_plain(spec: AttentionSpec, q: torch.Tensor, keys: Keys) -> torch.Tensor:
     """On SDPA, which has no cap, sinks or LSE."""
-    mask = keys.visible.repeat(1, spec.num_q_heads // spec.num_kv_heads, 1)[:, None]
+    mask = keys.visible.repeat(1, 1, spec.num_q_heads // spec.num_kv_heads, 1)
     out = scaled_dot_product_attention(_fold(spec, q), keys.k, keys.v, mask, scale=spec.scale)
     out = out.reshape(len(q), spec.num_q_heads, q.shape[1], -1).transpose(1, 2)
-    return out.where(keys.visible.any(-1)[..., None, None], 0)
+    return out.where(keys.visible.any(-1).mT[..., None], 0)
 
 
 def attend(
@@ -54,9 +54,9 @@ def attend(
         scores = (q @ keys.k.mT).mul_(spec.scale).unflatten(2, (-1, rows))  # [batch, kv_heads, group, rows, keys]
         if spec.soft_cap:
             scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-        if slopes is not None:
+        if slopes is not None and keys.distance is not None:
             scores += slopes.view(per_head) * keys.distance[:, None, None]
-        scores.masked_fill_(~keys.visible[:, None, None], -math.inf)
+        scores.masked_fill_(~keys.visible[:, :, None], -math.inf)
         previous, top = top, scores.amax(-1, keepdim=True).maximum(top)
         base = top.where(top != -math.inf, 0)
         fade, weights = (previous - base).exp(), scores.sub_(base).exp_()

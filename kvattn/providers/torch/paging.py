@@ -19,25 +19,46 @@ def slots_of(table: torch.Tensor, requests: torch.Tensor | int, keys: torch.Tens
 
 def load(pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor) -> torch.Tensor:
     """Slots `[batch, keys]` as float32 `[batch, kv_heads, keys, dim]`; zeros for a slot outside the cache."""
-    page_size = pages.shape[1]
-    inside = (slots >= 0) & (slots < len(pages) * page_size)
-    slots = slots.where(inside, 0)
-    rows = pages.view(_BITS[dtype.itemsize])[slots // page_size, slots % page_size]
-    rows = rows.masked_fill_(~inside[..., None, None], 0).view(dtype).float()
+    rows = load_bits(pages.view(_BITS[dtype.itemsize]), slots).view(dtype).float()
     return (rows if scale is None else rows.mul_(scale.reshape(-1, 1))).transpose(1, 2)
+
+
+def load_by_head(
+    pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor
+) -> torch.Tensor:
+    """Each head's own slots, `[kv_heads, keys]`, as float32 `[kv_heads, keys, dim]`."""
+    heads = torch.arange(len(slots), device=slots.device)[:, None]
+    rows = load_bits(pages.view(_BITS[dtype.itemsize]), slots, heads).view(dtype).float()
+    return rows if scale is None else rows.mul_(scale.reshape(-1, 1, 1))
+
+
+def load_bits(pages: torch.Tensor, slots: torch.Tensor, *more_indices: torch.Tensor) -> torch.Tensor:
+    """Index the first two axes of an integer tensor as one."""
+    page_size = pages.shape[1]
+    outside = (slots < 0) | (slots >= len(pages) * page_size)
+    slots = slots.masked_fill(outside, 0)
+    rows = pages[(slots // page_size, slots % page_size, *more_indices)]
+    if pages.is_cpu:  # where selecting costs no wait, and is much faster
+        rows[outside] = 0
+        return rows
+    return rows.masked_fill_(outside.view(*slots.shape, *[1] * (rows.ndim - slots.ndim)), 0)
 
 
 def store(
     pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor, rows: torch.Tensor
 ) -> None:
     """Store `[tokens, kv_heads, dim]`, leaving out the tokens whose slot is outside the cache."""
-    if not len(slots):
-        return
     if dtype.itemsize == 1:
         largest = torch.finfo(dtype).max
         rows = (rows.float() if scale is None else rows.float() / scale.reshape(-1, 1)).clamp(-largest, largest)
-    bits, page_size = _BITS[dtype.itemsize], pages.shape[1]
-    pages, rows = pages.view(bits), rows.to(dtype).view(bits)
+    bits = _BITS[dtype.itemsize]
+    store_bits(pages.view(bits), slots, rows.to(dtype).view(bits))
+
+
+def store_bits(pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    if not len(slots):
+        return
+    page_size = pages.shape[1]
     inside = (slots >= 0) & (slots < len(pages) * page_size)
     if pages.is_cpu:
         slots, rows = (slots, rows) if inside.all() else (slots[inside], rows[inside])

@@ -9,7 +9,9 @@ from kvattn.cache.paged import Layer
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.torch import arithmetic, paging
 from kvattn.providers.torch.arithmetic import Keys
+from kvattn.providers.torch.sparse import Sparse
 from kvattn.providers.torch.tokens import Tokens, Work, locate
+from kvattn.spec import AttentionSpec
 from kvattn.step import Limits, Step
 
 _BLOCK_ELEMENTS = 1 << 24  # in a block's scores, or in its gathered keys: 64 MiB of float32
@@ -18,6 +20,10 @@ _INVARIANT_KEYS = 1024
 
 class TorchProvider(Provider[Work]):
     name = "torch"
+
+    def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
+        super().__init__(spec, page_size, device)
+        self._sparse = spec.summary and Sparse(spec, spec.summary, page_size)
 
     def reserve(self, limits: Limits) -> Work:
         return Work.empty(limits.requests, self.device, static=True)
@@ -53,6 +59,12 @@ class TorchProvider(Provider[Work]):
             k = arithmetic.rotate(k, positions[: len(slots)], self.turns)
         paging.store(layer.keys, layer.k_scale, self.spec.kv_dtype, slots, k)
         paging.store(layer.values, layer.v_scale, self.spec.kv_dtype, slots, v)
+        self.summarise(layer, slots)
+
+    @torch.no_grad()
+    def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
+        if self._sparse and len(slots):
+            self._sparse.summarise(layer, slots)
 
     @torch.no_grad()
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
@@ -64,7 +76,12 @@ class TorchProvider(Provider[Work]):
                 return
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
-                self._attend_request(step, layer, call, request, range(starts[request], starts[request + 1]), kv_len)
+                rows = range(starts[request], starts[request + 1])
+                may_be_sparse = self._sparse and len(rows) == 1 and self._sparse.takes(call, kv_len)
+                if not may_be_sparse or (step.force_dense is not None and _may_be(work.force_dense[request])):
+                    self._attend_request(step, layer, call, request, rows, kv_len)
+                if self._sparse and rows and (may_be_sparse or call.report):
+                    self._sparse.overwrite(step, work, layer, call, request, kv_len)
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
@@ -92,7 +109,7 @@ class TorchProvider(Provider[Work]):
             if call.bits is not None and kv_len:
                 bit = call.bits[1][tokens, None] + keys[seen]
                 visible &= (call.bits[0][bit >> 3] >> (bit & 7)) & 1 != 0
-            q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None], distance[None])
+            q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None, None], distance[None])
             if plain:
                 call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
             else:
@@ -118,6 +135,9 @@ class TorchProvider(Provider[Work]):
             chunks = (self._gather(step, layer, located, rows, range(at, at + width)) for at in range(0, span, width))
             result = arithmetic.attend(spec, call.q[rows, None], chunks, call.sinks, call.slopes)
             _store(call, slice(begin, end), *(x[: tokens - begin] for x in result))
+        if self._sparse and tokens:
+            for request in range(len(work.kv_lens) if work.static else len(step.kv_lens)):
+                self._sparse.overwrite(step, work, layer, call, request, longest)
         _fill(call, located.padding, 0, -math.inf)
         _fill(call, located.broken, math.nan, math.nan)
 
@@ -129,13 +149,18 @@ class TorchProvider(Provider[Work]):
         if step.mask is not None and step.mask.numel():
             visible &= _tree(step.mask[rows.clamp(max=len(step.mask) - 1)], keys - prefix) | ~located.masked
         slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(visible, -1)
-        return Keys(*self._load(layer, slots), visible[:, None], (keys - position)[:, None])
+        return Keys(*self._load(layer, slots), visible[:, None, None], (keys - position)[:, None])
 
     def _load(self, layer: Layer, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         dtype = self.spec.kv_dtype
         return paging.load(layer.keys, layer.k_scale, dtype, slots), paging.load(
             layer.values, layer.v_scale, dtype, slots
         )
+
+
+def _may_be(flag: torch.Tensor) -> bool:
+    """False only if the host can see that it is, without waiting."""
+    return not flag.is_cpu or bool(flag)
 
 
 def _tree(mask: torch.Tensor, new_index: torch.Tensor) -> torch.Tensor:

@@ -13,15 +13,17 @@ class Work(NamedTuple):
 
     query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
     kv_lens: torch.Tensor  # int64 [capacity]
+    force_dense: torch.Tensor  # int64 [capacity]
     settings: torch.Tensor  # int64, as unpacked in `_locate`
     static: bool
     located: dict[int, "Tokens"]  # by number of rows; kept only on a CPU, where no graph can be replayed
 
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "Work":
-        sizes = [max(requests, 1) + 1, max(requests, 1), 7]
-        query_start, kv_lens, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
-        return cls(query_start, kv_lens, settings, static, {})
+        capacity = max(requests, 1)
+        sizes = [capacity + 1, capacity, capacity, 7]
+        starts, kv_lens, force_dense, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
+        return cls(starts, kv_lens, force_dense, settings, static, {})
 
     def fill(self, step: Step) -> None:
         self.located.clear()
@@ -29,6 +31,10 @@ class Work(NamedTuple):
         self.query_start[:requests] = step.query_start[:-1]
         self.query_start[requests:] = step.query_start[-1:]
         self.kv_lens[:requests] = step.kv_lens
+        if step.force_dense is None:
+            self.force_dense.zero_()
+        else:
+            self.force_dense[:requests] = step.force_dense
         values = (
             step.right,
             step.mask is not None,

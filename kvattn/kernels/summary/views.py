@@ -1,0 +1,68 @@
+"""The tuples that the summary kernels share."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from kvattn.kernels import tuning
+from kvattn.kernels.launch import Stride
+from kvattn.kernels.variant import Variant
+from kvattn.kernels.views import Pointer
+
+TILE = tl.constexpr(tuning.SCORE_TILE)
+
+
+class Summaries(NamedTuple):
+    """One layer's, as `kvattn.cache.summaries` lays them out."""
+
+    data: Pointer
+    page_stride: Stride
+    pages: int
+    aligned: bool
+
+    @classmethod
+    def of(cls, x: torch.Tensor, aligned: bool) -> "Summaries":
+        return cls(x, x.stride(0), x.shape[0], aligned)
+
+
+class Scores(NamedTuple):
+    """Scratch between scoring and selecting, with a row for each request that has new tokens.
+
+    First come float32 planes `[rows, kv_heads, group + 1, tiles, TILE]`: for each query head, every block's
+    share of its tile's mass, and a spare plane. Then each tile's log2 mass, `[rows, q_heads, tiles]`.
+    """
+
+    data: Pointer
+    rows: int
+    tiles: int
+    aligned: bool
+
+    @classmethod
+    def allocate(cls, rows: int, max_kv_len: int, v: Variant, device: torch.device) -> "Scores":
+        tiles = max(-(-max_kv_len // (v.block_size * TILE.value)), 1)
+        size = rows * tiles * ((v.q_heads + v.kv_heads) * TILE.value + v.q_heads)
+        return cls(torch.empty(size, dtype=torch.float32, device=device), rows, tiles, True)
+
+
+@triton.jit
+def summary_starts(
+    summaries: Summaries, page: tl.tensor, block: tl.tensor, head: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """`block` is counted from the start of any page."""
+    within = (block % (V.page_size // V.block_size) * V.kv_heads + head).to(tl.int64)
+    return summaries.data + (page.to(tl.int64) * summaries.page_stride + within * (V.summary_rows * V.summary_width))
+
+
+@triton.jit
+def plane_start(scores: Scores, row: tl.tensor, kv_head: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`member` is a query head's place in its group, or `V.group` for the spare plane."""
+    plane = ((row * V.kv_heads + kv_head) * (V.group + 1) + member).to(tl.int64)
+    return scores.data + plane * scores.tiles * TILE
+
+
+@triton.jit
+def masses_start(scores: Scores, row: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    planes = tl.cast(scores.rows, tl.int64) * ((V.q_heads + V.kv_heads) * TILE)
+    return scores.data + (planes + row * V.q_heads + head) * scores.tiles
