@@ -75,6 +75,7 @@ class Wrapper:
         self.device, self._kv_layout, self._batch_invariant = workspace.device, kv_layout, bool(batch_invariant)
         self._graph = None if graph_buffers is None else GraphBuffers(graph_buffers, self.device, max_rows)
         self._settings: _Settings | None = None
+        self._checked_layout: object = None
         self._planned: dict[Rules, Attention] = {}  # the plan's rules, and any others that a run has asked for
 
     @property
@@ -140,12 +141,16 @@ class Wrapper:
     @route.eager
     def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: Scoring | None, extras: Extras) -> Result:
         form, (keys, values) = self._current().form, page.unpack(cache, self._kv_layout)
-        for name, pages, dim in (("the key cache", keys, form.head_dim), ("the value cache", values, form.value_dim)):
-            shape = (keys.shape[0] if pages is values else "pages", form.page_size, form.kv_heads, dim)
-            arguments.rows(f"{name}, as NHD,", pages, shape, (form.kv_dtype,), self.device, written=True)
+        layout = (form, _layout(keys), _layout(values))
+        if layout != self._checked_layout:  # the layers of a model are alike, so the first one answers for all
+            shape, dtypes = (form.page_size, form.kv_heads), (form.kv_dtype,)
+            arguments.rows("the key cache", keys, ("pages", *shape, form.head_dim), dtypes, self.device, written=True)
+            shape_of_values = (len(keys), *shape, form.value_dim)
+            arguments.rows("the value cache", values, shape_of_values, dtypes, self.device, written=True)
+            self._checked_layout, self._aligned = layout, Layer.of(keys, values).aligned
         if keys.shape[0] < max(self._needed, 1):
             raise ValueError(f"paged_kv_cache must have the plan's {max(self._needed, 1)} pages, got {len(keys)}")
-        return self._run(q, Layer.of(keys, values), scoring, extras)
+        return self._run(q, Layer(keys, values, None, None, self._aligned), scoring, extras)
 
     @route.eager
     def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None, extras: Extras) -> Result:
@@ -194,6 +199,10 @@ class Wrapper:
         planned.plan(self._batch)
         self._planned[rules] = planned
         return planned
+
+
+def _layout(pages: Tensor) -> object:
+    return pages.shape, pages.stride(), pages.dtype, pages.device, pages.data_ptr() % 16
 
 
 def _read_dtype(given: DType) -> torch.dtype:
