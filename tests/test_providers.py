@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvattn.compat.flashinfer
-from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary
+from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode
 from kvattn.providers import flashinfer
 from tests.harness import (
     BF16,
@@ -52,6 +52,7 @@ FEATURES = {
     "ALiBi": {"call": "alibi_slopes"},
     "Tree mask": {"call": "mask"},
     "Batch invariance": {"batch_invariant": True},
+    "Summary decode": {"summary": SummaryDecode(128)},
 }
 
 
