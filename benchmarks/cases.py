@@ -7,6 +7,8 @@ from itertools import accumulate
 
 import torch
 
+from kvattn import AttentionMetadata
+
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16  # Llama-3-8B
 DTYPE = torch.bfloat16
 
@@ -59,6 +61,9 @@ class Workload:
     @property
     def decodes_only(self) -> bool:
         return max(self.q_lens) == 1
+
+    def host_metadata(self) -> AttentionMetadata:
+        return AttentionMetadata(torch.tensor(self.query_start), torch.tensor(self.kv_lens), self.table.cpu())
 
     def error(self, out: torch.Tensor) -> float:
         """Layer 0's worst relative error against float32, among 16 tokens spread through the batch."""

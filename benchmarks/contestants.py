@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
+from types import ModuleType
 
 import torch
 
@@ -32,23 +33,31 @@ def kvattn(work: Workload, provider: str = "auto", **options: object) -> Run:
     return lambda layer: backend.attend(layer, work.q, plan)
 
 
+def flash_attention_3_plan(work: Workload, step: AttentionMetadata) -> torch.Tensor:
+    sizes = len(work.kv_lens), step.max_query_len, step.max_kv_len, *_SHAPE
+    return _vllm_flash_attn().get_scheduler_metadata(
+        *sizes, step.kv_lens, work.case.kv_dtype, page_size=PAGE_SIZE, cu_seqlens_q=step.query_start, causal=True
+    )
+
+
+@cache
+def _vllm_flash_attn() -> ModuleType:
+    return importlib.import_module("vllm.vllm_flash_attn")
+
+
 def flash_attention_3(work: Workload) -> Run:
     """As vLLM ships and calls it."""
-    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
-
     step, requests, kv_dtype = device_metadata(work), len(work.kv_lens), work.case.kv_dtype
-    shared = {"cu_seqlens_q": step.query_start, "causal": True}
-    bounds = step.max_query_len, step.max_kv_len
-    schedule = get_scheduler_metadata(requests, *bounds, *_SHAPE, step.kv_lens, kv_dtype, page_size=PAGE_SIZE, **shared)
     attend = partial(
-        flash_attn_varlen_func,
+        _vllm_flash_attn().flash_attn_varlen_func,
+        cu_seqlens_q=step.query_start,
         max_seqlen_q=step.max_query_len,
         max_seqlen_k=step.max_kv_len,
         seqused_k=step.kv_lens,
         block_table=work.table,
-        scheduler_metadata=schedule,
+        scheduler_metadata=flash_attention_3_plan(work, step),
         fa_version=3,
-        **shared,
+        causal=True,
     )
     if kv_dtype != DTYPE:
         ones = torch.ones(requests, KV_HEADS, device="cuda")
@@ -57,11 +66,11 @@ def flash_attention_3(work: Workload) -> Run:
     return lambda layer: attend(q, *work.layers[layer])
 
 
-def _workspace() -> torch.Tensor:
+def workspace() -> torch.Tensor:
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """FlashInfer's form of a block table: where each request's pages start, the pages, and each last page's fill."""
     fills = [(length - 1) % PAGE_SIZE + 1 for length in work.kv_lens]
     return _int32([0, *accumulate(work.page_counts)]), work.page_ids, _int32(fills)
@@ -72,8 +81,8 @@ def flashinfer_decode(work: Workload, tensor_cores: bool) -> Run | None:
 
     if not work.decodes_only:
         return None
-    wrapper = BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=tensor_cores, backend="fa2")
-    wrapper.plan(*_page_lists(work), *_SHAPE, PAGE_SIZE, q_data_type=DTYPE, kv_data_type=work.case.kv_dtype)
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=tensor_cores, backend="fa2")
+    wrapper.plan(*page_lists(work), *_SHAPE, PAGE_SIZE, q_data_type=DTYPE, kv_data_type=work.case.kv_dtype)
     return lambda layer: wrapper.run(work.q, work.layers[layer])
 
 
@@ -82,8 +91,8 @@ def flashinfer_prefill(work: Workload, backend: str) -> Run | None:
 
     if work.case.kv_dtype != DTYPE or (backend == "fa2" and work.decodes_only):  # that is fi-decode-tc's kernel
         return None
-    wrapper = BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
-    wrapper.plan(_int32(work.query_start), *_page_lists(work), *_SHAPE, PAGE_SIZE, causal=True, q_data_type=DTYPE)
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace(), backend=backend)
+    wrapper.plan(_int32(work.query_start), *page_lists(work), *_SHAPE, PAGE_SIZE, causal=True, q_data_type=DTYPE)
     return lambda layer: wrapper.run(work.q, work.layers[layer])
 
 
@@ -92,7 +101,7 @@ def flashinfer_holistic(work: Workload) -> Run | None:
 
     if work.case.kv_dtype != DTYPE:
         return None
-    wrapper, (page_start, pages, _) = BatchAttention(), _page_lists(work)
+    wrapper, (page_start, pages, _) = BatchAttention(), page_lists(work)
     wrapper.plan(
         _int32(work.query_start), page_start, pages, _int32(work.kv_lens), *_SHAPE, HEAD_DIM, PAGE_SIZE, causal=True
     )
@@ -105,7 +114,7 @@ def flashinfer_xqa(work: Workload) -> Run | None:
     if not work.decodes_only:
         return None
     table = torch.nn.functional.pad(work.table, (0, -work.table.shape[1] % 16))
-    rest = _workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), HEAD_DIM**-0.5
+    rest = workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), HEAD_DIM**-0.5
     return lambda layer: xqa_batch_decode_with_kv_cache(work.q, work.layers[layer], *rest)
 
 

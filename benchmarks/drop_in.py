@@ -109,7 +109,7 @@ def bandwidth() -> Iterator[Match]:
 
 def wrapped(name: str, kind: str) -> Match:
     work = Workload(next(case for case in CASES if case.name == name))
-    scratch, lists, sizes = torch.empty(0, device="cuda"), contestants._page_lists(work), (Q_HEADS, KV_HEADS, HEAD_DIM)
+    scratch, lists, sizes = torch.empty(0, device="cuda"), contestants.page_lists(work), (Q_HEADS, KV_HEADS, HEAD_DIM)
     caches: list[tuple[object, ...]] = [(layer,) for layer in work.layers]
     if kind == "paged prefill":
         wrapper = compat.BatchPrefillWithPagedKVCacheWrapper(scratch)

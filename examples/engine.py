@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from llama import Llama
@@ -90,7 +90,10 @@ class Engine:
                     new[request] = self._unseen(request)[:room]
                     room -= len(new[request])
             try:
-                return new, self.allocator.grow({request: len(tokens) for request, tokens in new.items()})
+                # A prompt's chunk can be one token long, and summary decode must not take it for a decode.
+                prompting = [not request.answer or len(self._unseen(request)) > 1 for request in new]
+                metadata = self.allocator.grow({request: len(tokens) for request, tokens in new.items()})
+                return new, replace(metadata, force_dense=prompting)
             except OutOfPagesError:
                 if len(running) == 1:
                     raise OutOfPagesError(

@@ -12,7 +12,7 @@ import llama
 import torch
 from engine import Engine, Request
 
-from kvattn import AttentionBackend, AttentionSpec, OutOfPagesError
+from kvattn import AttentionBackend, AttentionSpec, OutOfPagesError, SummaryDecode
 
 PAGE_SIZE = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,6 +96,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--chunk", type=count, default=512, help="most new tokens in a step (default: %(default)s)")
     parser.add_argument("--max-batch", type=count, default=32, help="most requests in a step (default: %(default)s)")
     parser.add_argument("--num-pages", type=count, help=f"cache size, in pages of {PAGE_SIZE} (default: enough)")
+    parser.add_argument("--summary-budget", type=count, help="decode long requests from about this many tokens")
     parser.add_argument("--no-graphs", action="store_true", help="decode without CUDA graphs")
     args = parser.parse_args(argv)
     if not 0 <= args.temperature < math.inf:
@@ -126,7 +127,8 @@ def run(args: argparse.Namespace) -> None:
     folder = None if args.random_weights else llama.fetch(args.model)
     config = llama.read_config(folder) if folder else llama.SHAPES[args.random_weights]
     layers = config["num_hidden_layers"]
-    spec, *others = {AttentionSpec.from_hf_config(config, layer, dtype=dtype) for layer in range(layers)}
+    options = {"dtype": dtype, "summary": args.summary_budget and SummaryDecode(args.summary_budget)}
+    spec, *others = {AttentionSpec.from_hf_config(config, layer, **options) for layer in range(layers)}
     if others:
         raise llama.UnsupportedModelError("this example runs models whose layers all attend alike")
 
@@ -155,7 +157,8 @@ def run(args: argparse.Namespace) -> None:
         if advanced:
             printer.update()
     seconds, tokens = time.perf_counter() - start, sum(len(request.answer) for request in requests)
-    served = ", ".join(line for line in backend.explain().splitlines() if line.startswith(("prefill:", "decode:")))
+    operations = "prefill:", "decode:", "summary decode:"
+    served = ", ".join(line for line in backend.explain().splitlines() if line.startswith(operations))
     print(f"{device}, {served}{', CUDA graphs' if graphs else ''}")
     print(f"{tokens} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens per second")
 

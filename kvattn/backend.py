@@ -25,8 +25,8 @@ Result = Tensor | tuple[Tensor, ...]
 class AttentionBackend(Handled):
     """Attention over a paged KV cache, for a group of like layers.
 
-    Call `plan` once per step and `forward` once per layer. `provider` is `auto`, `hopper`, `triton`
-    or `torch`. A bad argument raises `ValueError` or `TypeError` before anything is written.
+    Call `plan` once per step and `forward` once per layer. `provider` is `auto`, `hopper`, `triton`,
+    `torch` or `flashinfer`. A bad argument raises `ValueError` or `TypeError` before anything is written.
     """
 
     def __init__(
@@ -246,7 +246,7 @@ class AttentionBackend(Handled):
         slots, places = read_tokens(slot_mapping, positions, self.spec, self.device)
         if slots is None:
             raise ValueError("write needs a plan or slot_mapping, got neither")
-        if (count := slots.shape[0]) > len(k):
+        if (count := slots.shape[0]) > k.shape[0]:
             raise ValueError(f"slot_mapping must have at most k's {len(k)} rows, got {count}")
         if self.spec.rotary and (places is None or places.shape[0] < count):
             raise ValueError(f"rotary needs positions for {count} tokens, got {places and places.shape[0]}")
@@ -298,7 +298,7 @@ class AttentionBackend(Handled):
             return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse, selected, reports)
         stored = self._layer_of(cache, layer) if selected is None else cache._layer(layer)
         self._check_rows("q", q, ("tokens", spec.num_q_heads, spec.head_dim))
-        shape = (len(q), spec.num_q_heads, spec.value_dim)
+        shape = (q.shape[0], spec.num_q_heads, spec.value_dim)
         if kv is not None:
             self._check_kv(*kv, shape[0])
         step = self._step_for(plan, cache, "q", q, writes=kv is not None)
@@ -363,7 +363,7 @@ class AttentionBackend(Handled):
         step = plan._step
         _check_pages(step.pages_needed, cache)
         if step.lengths is not None:
-            if len(rows) < (tokens := step.lengths.query_start[-1]):
+            if rows.shape[0] < (tokens := step.lengths.query_start[-1]):
                 raise ValueError(f"{name} must have the plan's {tokens} rows or more, got {len(rows)}")
             if writes and step.slot_count == DERIVED and (request := step.lengths.overfull) is not None:
                 raise ValueError(
@@ -383,7 +383,7 @@ class AttentionBackend(Handled):
 
     def _check_kv(self, k: Tensor, v: Tensor, tokens: int | str) -> None:
         self._check_rows("k", k, (tokens, self.spec.num_kv_heads, self.spec.head_dim))
-        self._check_rows("v", v, (len(k), self.spec.num_kv_heads, self.spec.value_dim))
+        self._check_rows("v", v, (k.shape[0], self.spec.num_kv_heads, self.spec.value_dim))
 
     def _per_head(self, name: str, values: Tensor | None) -> Tensor | None:
         if values is None:

@@ -59,9 +59,11 @@ def tensor(
     """Check a tensor. A string in `shape` names an axis that may have any size."""
     instance(name, value, torch.Tensor)
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        size != want and type(want) is int for size, want in zip(sizes, shape, strict=True)
-    ):
+    fits = len(sizes) == len(shape)
+    for size, want in zip(sizes, shape, strict=False):  # a plain loop, since every call to the backend comes here
+        if size != want and type(want) is int:
+            fits = False
+    if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
     if value.dtype not in dtypes:
         dtype(f"{name}.dtype", value.dtype, dtypes)

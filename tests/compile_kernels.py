@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 
-from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary, SummaryDecode
+from tests import launch_ops
 
 # backend, architecture, processors, shared memory
 TARGETS = {
@@ -17,7 +18,8 @@ TARGETS = {
     "sm_100": ("cuda", 100, 148, 227 << 10),
     "gfx942": ("hip", "gfx942", 304, 64 << 10),
 }
-KERNELS = {"_schedule", "_write", "_decode", "_merge", "_prefill", "_merge_states"}
+KERNELS = {"_schedule", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
+KERNELS |= launch_ops.KERNELS
 
 
 def serve(spec, query_lens, *, page_size=16, mask=False, **options):
@@ -37,6 +39,15 @@ def serve(spec, query_lens, *, page_size=16, mask=False, **options):
         backend.forward(
             0, q, k, v, backend.plan(AttentionMetadata([0, tokens], [tokens], [range(128)], mask=tree)), **options
         )
+
+
+def serve_summaries(spec, page_size, **options):
+    backend = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=page_size, device="cpu", provider="triton")
+    q, k = (torch.zeros(1, heads, spec.head_dim, dtype=spec.dtype) for heads in (spec.num_q_heads, spec.num_kv_heads))
+    plan = backend.plan(AttentionMetadata([0, 1], [1], [[0]]))
+    backend.write(0, k, k, plan)
+    backend.summary_decode(0, q, plan, return_selection=True, **options)
+    backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
 def compile_for(target):
@@ -62,6 +73,10 @@ def compile_for(target):
         serve(odd, (1, 100), page_size=5, mask=True, alibi_slopes=per_head, **extras)
         serve(AttentionSpec(2, 1, 512, torch.float16, kv_dtype=torch.float8_e5m2), (1,))
         serve(AttentionSpec(2, 1, 32, torch.float32), (1, 100))
+        serve_summaries(AttentionSpec(32, 8, 128, torch.bfloat16, summary=SummaryDecode(4096)), 16)
+        options = {"kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0, "summary": SummaryDecode(512, block_size=50)}
+        serve_summaries(AttentionSpec(8, 1, 200, torch.float16, **options), 100, sinks=per_head)
+        launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
         if target == "sm_90":
             serve(llama, (100,), provider="hopper")

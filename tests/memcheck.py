@@ -8,8 +8,9 @@ from itertools import accumulate
 
 import torch
 
-from kvattn import AttentionMetadata, Rotary, merge_states
+from kvattn import AttentionMetadata, Rotary, SummaryDecode, merge_states
 from tests.harness import DEVICE, E4M3, make_backend, make_spec, resident
+from tests.launch_ops import launch_ops
 
 ROTARY, PAGES = Rotary(1e4, 1024), 24
 LAYERS = {  # spec, page size, options of the call
@@ -17,6 +18,12 @@ LAYERS = {  # spec, page size, options of the call
     "windowed": (make_spec((3, 1), 64, window=45, soft_cap=4.0), 48, ("sinks",)),
     "wide": (make_spec((2, 1), 256, batch_invariant=True), 16, ()),
     "odd": (make_spec((6, 2), 80, value_dim=24, kv_dtype=E4M3, window=60), 5, ("alibi_slopes", "mask")),
+    "sparse": (make_spec((8, 2), 128, summary=SummaryDecode(128, dense_below=0)), 16, ()),
+    "sparse-odd": (
+        make_spec((3, 1), 24, kv_dtype=E4M3, summary=SummaryDecode(99, block_size=5, dense_below=0)),
+        10,
+        (),
+    ),
 }
 WILD = [-1, PAGES, PAGES + 1, 10**6, 2**31 - 1, -(2**31)]
 
@@ -52,13 +59,18 @@ def run(name):
             for reused in {None, static}:
                 out, lse = backend.forward(0, q, k, v, backend.plan(metadata, out=reused), return_lse=True, **per_head)
                 launched += 1
+            if spec.summary:
+                backend.summary_decode(0, q, backend.plan(metadata), return_selection=True)
+                backend.summary_decode(0, q, backend.plan(metadata), selected=resident([[[*WILD, 0, 0, 3]]] * 3))
         slots = resident([PAGES * page_size, -1, 2**40], torch.int64)
         backend.write(0, k, v, slot_mapping=slots, positions=slots if spec.rotary else None)
+    if spec.summary:
+        backend.refresh_summaries(0, resident([*WILD, PAGES - 1]))
     merge_states([out, out], [lse, lse])
     torch.cuda.synchronize()
     print(f"{name}: {launched} steps", flush=True)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or LAYERS:
-        run(name)
+    for name in sys.argv[1:] or [*LAYERS, "ops"]:
+        launch_ops(DEVICE) if name == "ops" else run(name)

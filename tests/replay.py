@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
-from kvattn import AttentionBackend, AttentionSpec, PageAllocator
-from tests import oracle
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PageAllocator, SummaryDecode
+from tests import oracle, summary_oracle
 from tests.harness import BF16, DEVICE, assert_close
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,6 +61,25 @@ def check(recording, provider="auto"):
     return errors, backend.explain()
 
 
+def compare_selections(recording, provider="auto", last=32):
+    """The share of the torch provider's blocks that `provider` picks too. Any others must be near-ties."""
+    agreement = {}
+    for layer, tensors in recording.items():
+        q, k, v = (x.to(DEVICE) for x in tensors)
+        tokens, summary, picked = len(q), SummaryDecode(max(len(q) // 8, 128), dense_below=0), []
+        spec, pages = AttentionSpec(q.shape[1], k.shape[1], q.shape[2], BF16, summary=summary), -(-tokens // 16)
+        lengths = range(tokens - last + 1, tokens + 1)
+        for name in ("torch", provider):
+            backend = AttentionBackend(spec, num_layers=1, num_pages=pages, device=DEVICE, provider=name)
+            backend.write(0, k, v, slot_mapping=range(tokens))
+            plan = backend.plan(AttentionMetadata(range(last + 1), lengths, [range(pages)] * last))
+            picked.append(backend.summary_decode(0, q[-last:], plan, return_selection=True)[1])
+        for length, blocks in zip(lengths, picked[1].tolist(), strict=True):
+            summary_oracle.check_choice(spec, q[length - 1], k[:length], blocks, slack=0.05)
+        agreement[layer] = float((picked[0][..., None] == picked[1][..., None, :]).any(-1).float().mean())
+    return agreement
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=["record", "check"])
@@ -73,3 +92,5 @@ if __name__ == "__main__":
         print(served)
         for (layer, name), error in errors.items():
             print(f"layer {layer:2} {name:8} relative error {error:.1e}")
+        for layer, share in compare_selections(torch.load(args.file)).items():
+            print(f"layer {layer:2} summary decode picks {share:.2%} of the torch provider's blocks")

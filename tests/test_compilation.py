@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from kvattn import AttentionBackend, PagedKVCache, Rotary
+from kvattn import AttentionBackend, PagedKVCache, Rotary, SummaryDecode
 from tests.harness import (
     BF16,
     DEVICE,
@@ -16,6 +16,7 @@ from tests.harness import (
     Batch,
     assert_same_bits,
     make_batch,
+    make_backend,
     make_spec,
     needs_triton,
     per_head,
@@ -82,6 +83,21 @@ def test_nothing_compiles_after_warm_up(compilations, as_if_on_device, bound, kv
                 backend.write(0, k, v, plan, cache=cache)
                 backend.attend(0, q, plan, cache=cache, return_lse=bound, out=torch.cat([q, q], -1)[..., 1:65])
             backend.write(0, k, v, slot_mapping=resident([0, -1])[1:], positions=resident([5]), cache=cache)
+    assert compilations[warmed:] == []
+
+
+@needs_triton
+def test_summary_decode_compiles_nothing_after_warm_up(compilations, as_if_on_device):
+    backend = make_backend("auto" if GPU else "triton", make_spec(summary=SummaryDecode(96)), num_pages=200)
+    backend.warm_up(selection=True)
+    warmed = len(compilations)
+    for requests in ([(1, 5)], [(1, 1000), (1, 16), (3, 40)], [(600, 600), (1, 401)]):
+        batch = Batch(backend, requests)
+        for metadata in (batch.metadata(), batch.metadata(True, force_dense=[False] * len(requests))):
+            backend.forward(0, batch.q, batch.k, batch.v, plan := backend.plan(metadata))
+            backend.summary_decode(0, batch.q, plan, selected=[[[0, -1]] * 2] * len(requests))
+            backend.summary_decode(0, batch.q, plan, return_selection=True)
+    backend.refresh_summaries(0, [3])
     assert compilations[warmed:] == []
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from engine import Engine, Request
 
+from benchmarks import quality
 from kvattn import AttentionBackend, AttentionSpec
 from tests import replay
 from tests.harness import DEVICE, FP32, GPU
@@ -139,3 +140,30 @@ def test_unsupported_checkpoint_gets_one_line(config, message, tmp_path):
         (tmp_path / "config.json").write_text(config)
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         generate.main(["--model", str(tmp_path)])
+
+
+def test_a_summary_budget_changes_only_what_follows_a_long_prompt(capsys):
+    answers = []
+    for flags in ([], ["--summary-budget", "96"]):
+        prompts = ["--prompt", "short", "--prompt", " ".join(map(str, range(150)))]
+        generate.main(["--random-weights", "tiny", "--dtype", "float32", "--max-new-tokens", "12", *prompts, *flags])
+        answers.append(capsys.readouterr().out.splitlines())
+    dense, sparse = answers
+    assert sparse[1] == dense[1]
+    assert sparse[4].split()[0] == dense[4].split()[0]
+    assert sparse[4] != dense[4]
+    assert "summary decode" in sparse[-2]
+
+
+@pytest.mark.checkpoint
+def test_real_activations_select_the_same_blocks(provider):
+    assert replay.compare_selections(replay.record(tokens=300, layers=(11,)), provider, last=2)[11] > 0.9
+
+
+@pytest.mark.checkpoint
+def test_the_quality_benchmark_finds_a_smaller_budget_worse(tmp_path):
+    quality.main(["--tokens=400", "--last=8", "--shares", "2", "4", "--depths=1", "--text=code", f"--out={tmp_path}"])
+    dense, half, quarter = json.loads((tmp_path / "quality.json").read_text())
+    assert dense["kl"]["code"] == 0 < half["kl"]["code"] < quarter["kl"]["code"]
+    assert len(half["passkeys"]) == 1
+    assert (tmp_path / "quality.png").stat().st_size

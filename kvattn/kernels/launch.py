@@ -25,6 +25,7 @@ Grid = tuple[int, int, int]
 _Path = tuple[int, ...]
 
 _COMPILED: dict[Hashable, Any] = {}
+_RUNTIME = triton.knobs.runtime
 
 
 class Options(NamedTuple):
@@ -70,24 +71,38 @@ def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> N
 
 
 def _start(compiled: Any, gpu: Gpu, grid: Grid, args: tuple[Any, ...]) -> None:
-    if torch.cuda.current_device() == gpu.index:
-        compiled[grid](*args)
-    else:
+    if torch._C._cuda_getDevice() != gpu.index or _profiling():
         with torch.cuda.device(gpu.index):
             compiled[grid](*args)
+    else:  # what that comes down to, as torch's own compiler calls it
+        stream = torch._C._cuda_getCurrentRawStream(gpu.index)
+        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+
+
+def _profiling() -> bool:
+    """Whether something asks Triton to be told of each launch."""
+    hook = _RUNTIME.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 def _kinds(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that `_compile` reads from the arguments."""
+    """All that `_compile` reads from the arguments. It runs on every launch, so common types come first."""
     kinds: list[Hashable] = []
-    for arg in args:
-        if (kind := type(arg)) is int:
+    pending = list(args)
+    for arg in pending:
+        kind = type(arg)
+        if kind is int:
             kinds.append("i32" if arg < 2**31 else "i64")
+        elif kind is torch.Tensor:
+            kinds.append(arg.dtype)
+        elif arg is None or kind is bool:
+            kinds.append(arg)
+        elif isinstance(arg, tuple):
+            kinds.append(kind)
+            pending += arg
         elif kind is float:
             kinds.append("fp32")
-        elif isinstance(arg, tuple):
-            kinds += _kinds(arg)
-        elif isinstance(arg, torch.Tensor):
+        elif issubclass(kind, torch.Tensor):
             kinds.append(arg.dtype)
         else:
             kinds.append(arg.kind if isinstance(arg, Descriptor) else arg)

@@ -20,7 +20,7 @@ from kvattn.kernels.views import Matrix, Rows, load_rows, matrix_row, row_starts
 class _Probe(NamedTuple):
     """Some query heads of one request, ready for the tensor cores."""
 
-    operand: tl.tensor  # [channels, 2 * heads]: each head rounded, and beside it what the rounding lost
+    operand: tl.tensor  # [channels, columns]: each head rounded, and beside it what the rounding lost
     scale: tl.tensor  # [1, heads]: from a product to a score
 
 
@@ -46,7 +46,8 @@ def _score(
 ) -> None:
     await_inputs(V.overlap)
     PACKS: tl.constexpr = (V.group + S.heads - 1) // S.heads
-    kv_head, member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads + tl.arange(0, S.heads)
+    kv_head, first_member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads
+    member = first_member + tl.arange(0, S.heads)
     head, live = kv_head * V.group + member, member < V.group
     piece = tl.program_id(1)
     while piece != NONE:
@@ -54,7 +55,7 @@ def _score(
         request = read_request(at)
         begin, end, row, piece = read_details(at)
         if (request.q_len > 0) & (request.first_token < q.tokens) & (row < scores.rows):
-            probe = _load_probe(q, request.first_token, head, live, scale, V, S)
+            probe = _load_probe(q, request.first_token, kv_head * V.group + first_member, scale, V, S)
             shares_at, masses_at = plane_start(scores, row, kv_head, member, V), masses_start(scores, row, head, V)
             end //= V.block_size
             for tile in range(begin // (V.block_size * TILE), tl.cdiv(end, TILE)):
@@ -74,20 +75,20 @@ def _score(
 
 @triton.jit
 def _load_probe(
-    q: Rows, token: tl.tensor, head: tl.tensor, live: tl.tensor, scale: tl.tensor, V: tl.constexpr, S: tl.constexpr
+    q: Rows, token: tl.tensor, first_head: tl.tensor, scale: tl.tensor, V: tl.constexpr, S: tl.constexpr
 ) -> _Probe:
-    """Two terms keep eight bits of q even in fp8, and cost nothing: a product has at least eight columns."""
-    rows = load_rows(row_starts(q, token, head), live, V.head_dim, S.width).to(tl.float32)
+    """Two terms keep eight bits of q even in fp8, and use columns that a product has to spare."""
+    COLUMNS: tl.constexpr = max(2 * S.heads, 16 if S.fp8 else 8)  # Triton takes wgmma only from 16 columns up
+    DTYPE: tl.constexpr = tl.float8e4nv if S.fp8 else tl.float16
+    column = tl.arange(0, COLUMNS)
+    head = first_head + column // 2 % S.heads
+    rows = load_rows(row_starts(q, token, head), head < V.q_heads, V.head_dim, S.width).to(tl.float32)
     exponent = tl.max(tl.abs(rows), 1).to(tl.int32, bitcast=True) & 0x7F800000
     size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60) / 128
     rows *= (1.0 / size)[:, None]
-    DTYPE: tl.constexpr = tl.float8e4nv if S.fp8 else tl.float16
-    rounded = rows.to(DTYPE)
-    terms = tl.join(rounded, (rows - rounded.to(tl.float32)).to(DTYPE))
-    operand = tl.reshape(tl.permute(terms, 1, 0, 2), [S.width, 2 * S.heads])
-    if S.fp8 and S.heads == 4:  # Triton gives Hopper's own instruction no fewer than 16 columns
-        operand = tl.reshape(tl.permute(tl.join(operand, operand), 0, 2, 1), [S.width, 16])
-    return _Probe(operand, (size * scale)[None, :])
+    terms = tl.where(column[:, None] % 2 == 0, rows, rows - rows.to(DTYPE).to(tl.float32)).to(DTYPE)
+    sizes = tl.max(tl.max(tl.reshape(size, [COLUMNS // (2 * S.heads), S.heads, 2]), 2), 0)
+    return _Probe(tl.trans(terms), (sizes * scale)[None, :])
 
 
 @triton.jit
