@@ -1,0 +1,95 @@
+"""What kvattn tells vLLM about itself. vLLM refuses, as it starts, whatever is not declared here."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import torch
+import vllm
+
+from kvattn.integrations.versions import warn_if_untested
+
+# Ahead of the other imports, which are what an untested release would break.
+warn_if_untested("vLLM", vllm.__version__, "0.35")
+
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf  # noqa: E402
+from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat  # noqa: E402
+from vllm.v1.kv_cache_layout import KVCacheLayout  # noqa: E402
+
+from kvattn.integrations.vllm import pages, settings  # noqa: E402
+from kvattn.integrations.vllm.builder import KvattnBuilder  # noqa: E402
+from kvattn.integrations.vllm.layer import KvattnImpl  # noqa: E402
+
+_MAX_HEAD_SIZE = 512
+
+
+class KvattnBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", *pages.DTYPES]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[KvattnImpl]:
+        return KvattnImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[KvattnBuilder]:
+        return KvattnBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        """Other sizes would work, but not on the Hopper kernel."""
+        summary = settings.current().summary
+        return [MultipleOf(math.lcm(16, summary.block_size if summary else 1))]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
+        """Any, unless summaries must follow each page. Then a page has to be one run of bytes."""
+        if settings.current().summary is None:
+            return None
+        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
+
+    @classmethod
+    def customize_spec(cls, spec: PageFormat) -> PageFormat:
+        """Pad each page to hold its summaries, which puts them in vLLM's memory budget."""
+        if (summary := settings.current().summary) is None:
+            return spec
+        needed = spec.unpadded_page_size_bytes + pages.summary_bytes(spec, summary)
+        return dataclasses.replace(spec, page_size_padded=max(needed, spec.page_size_bytes))
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= _MAX_HEAD_SIZE
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return max(head_size, head_size_v) <= _MAX_HEAD_SIZE
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """vLLM's promise also covers how a prompt is chunked, and kvattn's does not."""
+        return False
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return bool(capability.major >= 8)

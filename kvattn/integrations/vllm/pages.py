@@ -1,0 +1,46 @@
+"""vLLM's cache as kvattn sees it. Nothing is copied.
+
+A layer's cache is `[pages, kv_heads, page_size, head_dim + value_dim]`, with strides of vLLM's choosing.
+With summary decode, each page is followed by padding that vLLM allocates and leaves out of that tensor.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
+
+from kvattn import AttentionSpec, PagedKVCache, SummaryDecode
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+def summary_bytes(page: PageFormat, summary: SummaryDecode) -> int:
+    """The padding that one page needs. vLLM also asks about pages of one token, which it never allocates."""
+    spec = AttentionSpec(page.num_kv_heads, page.num_kv_heads, page.head_size, torch.bfloat16, summary=summary)
+    return spec.summary_bytes(-(-page.block_size // summary.block_size) * summary.block_size)
+
+
+def wrap(kv_cache: torch.Tensor, spec: AttentionSpec, writer: torch.nn.Module) -> PagedKVCache:
+    """`writer` is the layer that fills this cache, and so has its fp8 scales."""
+    keys, values = kv_cache.transpose(1, 2).split([spec.head_dim, spec.value_dim], dim=-1)
+    extras: dict[str, list[Any]] = {}
+    if spec.kv_dtype.itemsize == 1:
+        extras.update(k_scales=[writer._k_scale], v_scales=[writer._v_scale])
+    if spec.summary:
+        extras.update(summaries=[_padding(kv_cache, spec.summary_bytes(keys.shape[1]))])
+    return PagedKVCache.wrap([keys], [values], **extras)
+
+
+def _padding(kv_cache: torch.Tensor, size: int) -> torch.Tensor:
+    """uint8 `[pages, size]`: the bytes that follow each page."""
+    raw = kv_cache.view(torch.uint8)
+    used, stride = raw[0].numel(), raw.stride(0)
+    if used + size > stride or max(raw.stride()[1:]) > used:
+        raise RuntimeError(f"vLLM left no room for {size} bytes of summaries after pages with strides {raw.stride()}")
+    return raw.as_strided((len(raw), size), (stride, 1), raw.storage_offset() + used)

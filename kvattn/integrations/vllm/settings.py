@@ -1,0 +1,66 @@
+"""What the user asked for in `--additional-config '{"kvattn": {...}}'`."""
+
+import difflib
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+
+from kvattn import SummaryDecode
+
+_SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window", "summary_dense_below")
+_KEYS = ("provider", *_SUMMARY_KEYS)
+
+
+class Settings(NamedTuple):
+    provider: str = "auto"
+    summary: SummaryDecode | None = None
+
+
+_latest = Settings()
+
+
+def current() -> Settings:
+    """The settings of the engine that is starting.
+
+    vLLM sizes pages through class methods, after it has stopped publishing its config. Those calls get the
+    settings that the model's layers were just built with.
+    """
+    global _latest
+    if (config := get_current_vllm_config_or_none()) is not None:
+        _latest = read(config)
+    return _latest
+
+
+def read(config: VllmConfig) -> Settings:
+    """Raises ValueError for a key or a combination that would otherwise be ignored or go wrong."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    for name in extra.keys() - {"kvattn"}:
+        if name in _SUMMARY_KEYS or difflib.get_close_matches(str(name).lower(), ["kvattn"], cutoff=0.8):
+            raise ValueError(f'additional_config has {name!r}, but kvattn reads only {{"kvattn": {{...}}}}')
+    given = extra.get("kvattn", {})
+    if not isinstance(given, dict):
+        raise ValueError(f'additional_config["kvattn"] must be an object, got {given!r}')
+    if unknown := sorted(given.keys() - set(_KEYS)):
+        raise ValueError(f'additional_config["kvattn"] takes {", ".join(_KEYS)}, got {unknown[0]!r}')
+    summary = _summary({key.removeprefix("summary_"): given[key] for key in _SUMMARY_KEYS if key in given})
+    if summary and (obstacle := _summary_obstacle(config)):
+        raise ValueError(f"kvattn's summary decode cannot be combined with {obstacle}")
+    return Settings(given.get("provider", "auto"), summary)
+
+
+def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:
+    if not arguments:
+        return None
+    if "budget" not in arguments:
+        raise ValueError(f"summary_{next(iter(arguments))} needs summary_budget, which turns summary decode on")
+    return SummaryDecode(**arguments)
+
+
+def _summary_obstacle(config: VllmConfig) -> str | None:
+    if config.speculative_config is not None:
+        return "speculative decoding: drafts are verified densely, so an answer would depend on what was drafted"
+    if config.kv_transfer_config is not None and config.kv_transfer_config.is_kv_transfer_instance:
+        return "a KV connector or KV offloading: they move pages without their summaries"
+    if config.model_config is not None and config.model_config.is_hybrid:
+        return "a model that has Mamba or linear attention layers: vLLM copies its pages without their summaries"
+    return None

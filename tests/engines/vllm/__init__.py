@@ -1,0 +1,3 @@
+def platform():
+    """The entry point that `site/` declares."""
+    return f"{__name__}.cpu_platform.Platform"
