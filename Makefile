@@ -2,14 +2,27 @@ PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
 TRITONS ?= 3.6 3.8 3.9
 BIN := .venv/bin
+# An engine is imported again by each process that it starts, which without bytecode takes minutes.
+ENGINE_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 
-.PHONY: generate test lint compile sanitize benchmark clean
+.PHONY: generate test test-engines test-vllm test-sglang test-transformers lint compile sanitize benchmark clean
 
 generate: .venv/has-example
 	@$(BIN)/python examples/generate.py $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The real engines, on a CPU, each in an environment of its own. With --jobs 2 they run side by side.
+test-engines: test-vllm test-sglang test-transformers
+
+test-vllm test-sglang: test-%: .venv-%/ready
+	$(ENGINE_ENV) .venv-$*/bin/python -m pytest tests/engines/$* $(ARGS)
+
+# The newest release that we claim, which vLLM's environment has, and then the oldest.
+test-transformers: .venv-vllm/ready .venv-vllm/oldest/ready
+	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
+	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest .venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -34,10 +47,21 @@ benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks.scoreboard $(ARGS)
 
 clean:
-	rm -rf .venv build dist kvattn.egg-info
+	rm -rf .venv .venv-vllm .venv-sglang build dist kvattn.egg-info
 
-.PRECIOUS: .venv/has-%
+.PRECIOUS: .venv/has-% .venv-%/ready
 .venv/has-%: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$*]'
+	touch $@
+
+# Only torch brings its own requirements, which depend on the platform.
+.venv-%/ready: pyproject.toml tests/engines/%/constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $$(grep ^torch tests/engines/$*/constraints.txt)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/engines/$*/constraints.txt --editable .
+	touch $@
+
+.venv-vllm/oldest/ready: | .venv-vllm/ready
+	.venv-vllm/bin/pip install --quiet --no-compile --no-deps --target $(@D) transformers==5.17.0 huggingface_hub==1.33.0
 	touch $@
