@@ -77,9 +77,8 @@ def _backend(spec: AttentionSpec, page_size: int, device: torch.device) -> Atten
 
 def _layer_of(key: torch.Tensor, value: torch.Tensor, mask: Mask) -> PagedLayer:
     """The cache layer that these came from. Without a cache, one that lasts as long as they do."""
-    layer: Any = getattr(key, "_kvattn", None)
-    if layer is not None and layer is getattr(value, "_kvattn", None):
-        return layer
+    if "_kvattn" in vars(key) and vars(key)["_kvattn"] is vars(value).get("_kvattn"):
+        return vars(key)["_kvattn"]
     if key.shape[2] != mask.real.shape[1]:
         raise ValueError("kvattn cannot serve this model, whose keys and values do not come straight from its cache")
     layer = PagedLayer(Shared(None))
