@@ -30,7 +30,7 @@ REQUESTS = [(1, 333), (5, 200), (1, 128), (0, 20), (1, 1100), (1, 160), (1, 1)]
 if GPU:
     REQUESTS += [(1, 70001), (300, 2111), (1, 129), (1, 9000)]
 # On a GPU, q reaches the tensor cores with eight bits, so blocks this close may change places.
-SLACK = 2e-2 if GPU else 1e-4
+SLACK = 1e-2 if GPU else 1e-4
 
 
 def sparse_batch(provider, requests=REQUESTS, page_size=16, summary=SUMMARY, scales=None, **options):
@@ -79,7 +79,7 @@ def test_a_mixed_batch_attends_to_its_best_blocks(provider, on_device, as_if_on_
     batch = sparse_batch(provider)
     plan = batch.backend.plan(batch.metadata(on_device, max_kv_len=max(kv_len for _, kv_len in REQUESTS)))
     (out, _), _, _ = decode_and_check(batch, plan)
-    assert_same_bits(batch.backend.attend(0, batch.q, plan), out)
+    assert_same_bits(batch.backend.attend(0, batch.q, plan, return_lse=True)[0], out)
 
 
 VARIANTS = {

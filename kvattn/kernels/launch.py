@@ -87,7 +87,7 @@ def _profiling() -> bool:
 
 def _kinds(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
     """All that `_compile` reads from the arguments. It runs on every launch, so common types come first."""
-    kinds: list[Hashable] = []
+    kinds: list[Any] = []
     pending = list(args)
     for arg in pending:
         kind = type(arg)

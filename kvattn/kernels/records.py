@@ -5,7 +5,7 @@ After a header come three tables of eight-word records. Each record begins with 
 - live: the requests that have new tokens, in order, each with the partial results it needs merged, and its kind.
 - long: the requests for the prefill kernel, costliest first, each with its range of work items.
 - pieces: the decode kernel's work, each a range of one request's keys. For a sparse request those are
-  the keys it will pick, and `kv_len` is their number.
+  the keys it will pick, and `kv_len` is their number. In a schedule for scoring, it is the request's place in `live`.
 """
 
 from typing import NamedTuple

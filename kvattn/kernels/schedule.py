@@ -207,7 +207,8 @@ def _write_pieces(
     first_worker = begin // share
     pieces = tl.where(own.granules > 0, tl.cdiv(end, share) - first_worker, 0).to(tl.int32)
     first_part = tl.where(whole, first_worker, 2 * first_worker + 1)  # a worker leaves two parts at most
-    request = Request(own.request.index, own.request.first_token, own.request.q_len, own.keys)
+    last_word = live_rank if policy.scoring else own.keys
+    request = Request(own.request.index, own.request.first_token, own.request.q_len, last_word)
     for start in range(0, pieces, _BLOCK):
         piece = start + tl.arange(0, _BLOCK)
         worker = first_worker + piece
@@ -216,7 +217,7 @@ def _write_pieces(
         end_key = tl.minimum((own.first_granule + high - keys_begin) * policy.granule, own.keys)
         next_round = tl.where(worker + policy.workers < length, worker + policy.workers, NONE)
         next_request = tl.where((high > end) & (rank + 1 < short_count), policy.workers + rank + 1, NONE)
-        part = live_rank if policy.scoring else tl.where(pieces > 1, first_part + piece, NONE)
+        part = tl.where((pieces > 1) | policy.scoring, first_part + piece, NONE)
         at = record(schedule, records.PIECES, tl.where(low >= begin, worker, policy.workers + rank))
         write_record(at, request, (first_key, end_key, part, tl.where(whole, next_round, next_request)), piece < pieces)
     return first_part, pieces

@@ -44,6 +44,7 @@ class ScoreShape:
     width: int
     fp8: bool  # the tensor cores take fp8
     unrolled: bool  # shared memory holds two tiles of whole summaries
+    prefetch: bool
 
 
 class Scorer(NamedTuple):
@@ -111,18 +112,17 @@ def prefill(v: Variant, gpu: Gpu) -> Settings:
 
 
 def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
-    heads, width = min(max(triton.next_power_of_2(v.group), 4), 16), max(v.head_width, 32)
+    heads, width = min(max(triton.next_power_of_2(v.group), 4), 8), max(v.head_width, 32)
     tile_bytes = SCORE_TILE * v.summary_rows * width
-    unrolled = v.summary_rows <= 10 and 2 * tile_bytes + (16 << 10) <= gpu.shared_bytes
+    unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
     hopper = (gpu.backend, gpu.arch) == ("cuda", 90)
-    per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (8 << 10)), 1), 4) if unrolled else 2
+    per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
-    # A tile's scores never depend on how the tiles were dealt out, so even invariant ones are dealt evenly.
-    policy = decoding._replace(
-        workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, invariant=False, scoring=True
-    )
+    policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
-    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(4, stages))
+    return Scorer(
+        policy, ScoreShape(heads, width, hopper, unrolled, unrolled and gpu.backend == "cuda"), Options(4, stages)
+    )
 
 
 def _pack(v: Variant) -> int:

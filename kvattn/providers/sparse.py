@@ -48,7 +48,7 @@ class Sparse:
         return self.reserve(len(step.kv_lens), int(lengths.kv_lens.max(initial=0)), bool(needed))
 
     def plan(self, step: Step, work: Work, batch: schedule.Batch) -> schedule.Batch:
-        """Deal out the scoring. Returns the batch as the schedule for attention must see it."""
+        """Deal out the scoring. Returns the batch for attention's schedule, which the kernels count on coming next."""
         forced = self._none_forced if step.force_dense is None else step.force_dense
         batch = batch._replace(
             budget=self._budget, force_dense=forced, has_force_dense=int(step.force_dense is not None)
@@ -65,7 +65,8 @@ class Sparse:
             return None
         gpu, v, requests = self._gpu, self._variant, inputs.schedule.capacity
         # This scratch grows with the context, so it is sized for the call, which a graph's batch size bounds.
-        scores = Scores.allocate(min(requests, inputs.q.tokens), work.max_kv_len, v, self._device)
+        rows, parts = min(requests, inputs.q.tokens), schedule.most_parts(requests, self._scorer.policy)
+        scores = Scores.allocate(rows, work.max_kv_len, parts, v, self._device)
         if (blocks := call.selected) is None:
             given, count = None, self._budget.blocks
             score(gpu, v, self._scorer, inputs, work.schedule, _summaries(layer), scores)
@@ -73,8 +74,9 @@ class Sparse:
             strides = blocks.stride(0), blocks.stride(1) if blocks.shape[1] > 1 else 0
             given, count = Given(blocks, *strides, len(blocks), blocks.shape[2]), blocks.shape[2] + self._window_blocks
         picks = Picks.allocate(requests, count, v, self._device)
-        report = call.report and Report(*call.report, inputs.q.tokens)
-        select(gpu, v, inputs, self._budget, scores, picks, call.sinks if given is None else None, given, report)
+        report = call.report and Report(*call.report, inputs.q.tokens, count)
+        sinks = call.sinks if given is None else None
+        select(gpu, v, work.schedule, inputs.table, self._budget, scores, picks, sinks, given, report)
         return picks
 
 

@@ -11,16 +11,20 @@ from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch
 from kvattn.kernels.records import NONE, Schedule, read_details, read_request, record
 from kvattn.kernels.softmax import LOG2_E, NEVER
-from kvattn.kernels.summary.views import TILE, Scores, Summaries, masses_start, plane_start, summary_starts
+from kvattn.kernels.summary.views import TILE, Scores, Summaries, part_mass, plane_start, scatter, summary_starts
 from kvattn.kernels.tuning import Scorer
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Matrix, Rows, load_rows, matrix_row, row_starts
 
 
 class _Probe(NamedTuple):
-    """Some query heads of one request, ready for the tensor cores."""
+    """Some query heads of one request, ready for the tensor cores.
 
-    operand: tl.tensor  # [channels, columns]: each head rounded, and beside it what the rounding lost
+    The operand is `[2 x channels, 2 x heads x terms]`, and block-diagonal: it multiplies two tokens side by side,
+    which halves the waits. The terms are q rounded and what that lost, which keep eight bits of q even in fp8.
+    """
+
+    operand: tl.tensor
     scale: tl.tensor  # [1, heads]: from a product to a score
 
 
@@ -44,59 +48,82 @@ def _score(
     V: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    await_inputs(V.overlap)
+    """The schedule for attention was filled after `work`, so `work` and the table can be read before the wait."""
+    HEADS: tl.constexpr = S.heads
     PACKS: tl.constexpr = (V.group + S.heads - 1) // S.heads
     kv_head, first_member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads
     member = first_member + tl.arange(0, S.heads)
-    head, live = kv_head * V.group + member, member < V.group
     piece = tl.program_id(1)
     while piece != NONE:
         at = record(work, records.PIECES, piece)
         request = read_request(at)
-        begin, end, row, piece = read_details(at)
+        begin, end, part, piece = read_details(at)
+        row, pages = request.kv_len, matrix_row(table, request.index)
+        first_tile, end = begin // (V.block_size * TILE), end // V.block_size
+        if S.prefetch:
+            first_starts, first_present = _find_tile(summaries, pages, first_tile, end, kv_head, V)
+            _prefetch(first_starts, first_present, V)
+        await_inputs(V.overlap)
         if (request.q_len > 0) & (request.first_token < q.tokens) & (row < scores.rows):
             probe = _load_probe(q, request.first_token, kv_head * V.group + first_member, scale, V, S)
-            shares_at, masses_at = plane_start(scores, row, kv_head, member, V), masses_start(scores, row, head, V)
-            end //= V.block_size
-            for tile in range(begin // (V.block_size * TILE), tl.cdiv(end, TILE)):
-                block = tile * TILE + tl.arange(0, TILE)
-                column = block // (V.page_size // V.block_size)
-                page = tl.load(matrix_row(table, request.index) + column, block < end, other=-1)
-                present = page.to(tl.uint32) < tl.cast(summaries.pages, tl.uint32)
-                masses = _estimate(summary_starts(summaries, page, block, kv_head, V), present, probe, V, S)
+            planes, live = plane_start(scores, row, kv_head, member, V)[None, :], member < V.group
+            mass = softmax.no_mass([TILE, HEADS])
+            for tile in range(first_tile, tl.cdiv(end, TILE)):
+                starts, present = _find_tile(summaries, pages, tile, end, kv_head, V)
+                masses = _estimate(starts, present, probe, V, S)
+                block = tile * TILE + tl.arange(0, TILE)[:, None]
+                masses = tl.where(block < end, masses, NEVER)
+                scatter(planes + block, masses, live[None, :], V)
+                mass = softmax.add_mass(mass, masses)
+            tl.store(part_mass(scores, part, kv_head * V.group + member, V), softmax.log_mass(mass), live)
 
-                masses = tl.where((block < end)[:, None], masses, NEVER)
-                top = tl.max(masses, 0)
-                weights = tl.exp2(masses - top[None, :])
-                total = tl.sum(weights, 0)
-                tl.store(shares_at[None, :] + block[:, None], weights * (1.0 / total)[None, :], live[None, :])
-                tl.store(masses_at + tile, top + tl.log2(total), live)
+
+@triton.jit
+def _find_tile(
+    summaries: Summaries, pages: tl.tensor, tile: tl.tensor, end: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each block's summary is, and whether it can be read."""
+    block = tile * TILE + tl.arange(0, TILE)
+    page = tl.load(pages + block // (V.page_size // V.block_size), block < end, other=-1)
+    return summary_starts(summaries, page, block, kv_head, V), page.to(tl.uint32) < tl.cast(summaries.pages, tl.uint32)
+
+
+@triton.jit
+def _prefetch(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> None:
+    """Ask L2 for a tile, which may then travel while the kernel before this one ends and the queries are prepared."""
+    ASM: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    BYTES: tl.constexpr = V.summary_rows * V.summary_width
+    for line in tl.static_range(0, BYTES, 128):
+        tl.inline_asm_elementwise(
+            ASM, "=r,l,r", [(starts + line).to(tl.int64), present.to(tl.int32)], tl.int32, False, 1
+        )
 
 
 @triton.jit
 def _load_probe(
     q: Rows, token: tl.tensor, first_head: tl.tensor, scale: tl.tensor, V: tl.constexpr, S: tl.constexpr
 ) -> _Probe:
-    """Two terms keep eight bits of q even in fp8, and use columns that a product has to spare."""
-    COLUMNS: tl.constexpr = max(2 * S.heads, 16 if S.fp8 else 8)  # Triton takes wgmma only from 16 columns up
     DTYPE: tl.constexpr = tl.float8e4nv if S.fp8 else tl.float16
-    column = tl.arange(0, COLUMNS)
+    column, channel = tl.arange(0, 4 * S.heads), tl.arange(0, 2 * S.width)[None, :]
     head = first_head + column // 2 % S.heads
-    rows = load_rows(row_starts(q, token, head), head < V.q_heads, V.head_dim, S.width).to(tl.float32)
+    diagonal = (column // (2 * S.heads))[:, None] == channel // S.width
+    live = diagonal & (head < V.q_heads)[:, None] & (channel % S.width < V.head_dim)
+    rows = tl.load(row_starts(q, token, head)[:, None] + channel % S.width, live, other=0.0).to(tl.float32)
     exponent = tl.max(tl.abs(rows), 1).to(tl.int32, bitcast=True) & 0x7F800000
     size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60) / 128
     rows *= (1.0 / size)[:, None]
-    terms = tl.where(column[:, None] % 2 == 0, rows, rows - rows.to(DTYPE).to(tl.float32)).to(DTYPE)
-    sizes = tl.max(tl.max(tl.reshape(size, [COLUMNS // (2 * S.heads), S.heads, 2]), 2), 0)
-    return _Probe(tl.trans(terms), (sizes * scale)[None, :])
+    terms = tl.where(column[:, None] % 2 == 0, rows, rows - rows.to(DTYPE).to(tl.float32))
+    sizes = tl.max(tl.max(tl.reshape(size, [2, S.heads, 2]), 2), 0)
+    return _Probe(tl.trans(terms.to(DTYPE)), (sizes * scale)[None, :])
 
 
 @triton.jit
 def _estimate(starts: tl.tensor, present: tl.tensor, probe: _Probe, V: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """The log2 of each block's mass, `[TILE, heads]`. Each product takes one token of every block."""
+    """The log2 of each block's mass, `[TILE, heads]`."""
     centres = load_rows(starts, present, V.summary_width, S.width)
     centres = centres.to(tl.float8e4nv, bitcast=True) if S.fp8 else fp8.widen_e4m3(centres, V)
-    block = _multiply(centres, probe), load_rows(starts + V.summary_width, present, V.summary_width, S.width)
+    centre_products, _ = _multiply(centres, centres, probe)
+    block = centre_products, load_rows(starts + V.summary_width, present, V.summary_width, S.width)
     state = tl.full([TILE, S.heads], NEVER, tl.float32), tl.full([TILE, S.heads], 0, tl.float32)
     ROWS: tl.constexpr = V.summary_rows
     if S.unrolled:
@@ -125,7 +152,9 @@ def _add_four(
     codes = load_rows(starts + row * V.summary_width, present, V.summary_width, S.width)
     top, logits = offset, ()
     for token in tl.static_range(4):
-        products = centre_products + _multiply(_decode(codes, steps, token, V, S), probe)
+        if token % 2 == 0:
+            pair = _multiply(_decode(codes, steps, token, V, S), _decode(codes, steps, token + 1, V, S), probe)
+        products = centre_products + pair[token % 2]
         if V.soft_cap is None:
             logit = products * (probe.scale * LOG2_E)
         else:
@@ -151,10 +180,8 @@ def _decode(codes: tl.tensor, steps: tl.tensor, TOKEN: tl.constexpr, V: tl.const
 
 
 @triton.jit
-def _multiply(keys: tl.tensor, probe: _Probe) -> tl.tensor:
-    products = tl.dot(keys, probe.operand)
-    HEADS: tl.constexpr = probe.scale.shape[1]
-    if products.shape[1] > 2 * HEADS:
-        products, _ = tl.split(tl.permute(tl.reshape(products, [TILE, 2, 2 * HEADS]), 0, 2, 1))
-    rounded, lost = tl.split(tl.reshape(products, [TILE, HEADS, 2]))
-    return rounded + lost
+def _multiply(a: tl.tensor, b: tl.tensor, probe: _Probe) -> tuple[tl.tensor, tl.tensor]:
+    """The products of two tokens of every block, each `[TILE, heads]`."""
+    products = tl.dot(tl.reshape(tl.permute(tl.join(a, b), 0, 2, 1), [TILE, 2 * a.shape[1]]), probe.operand)
+    rounded, lost = tl.split(tl.reshape(products, [TILE, 2, products.shape[1] // 4, 2]))
+    return tl.split(tl.permute(rounded + lost, 0, 2, 1))

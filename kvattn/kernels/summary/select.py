@@ -10,20 +10,19 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels import records, softmax
-from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import Options, Stride, await_inputs, launch
 from kvattn.kernels.picks import OUTGROWN, Picks, picks_start
 from kvattn.kernels.records import NONE, Budget, Request, Schedule, header, read_details, read_request, record
 from kvattn.kernels.softmax import LN_2, NEVER
-from kvattn.kernels.summary.views import TILE, Scores, masses_start, plane_start
+from kvattn.kernels.summary.views import TILE, Scores, part_mass, plane_start, scatter
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Matrix, Pointer, matrix_row
 
-_CHUNK = tl.constexpr(4096)  # blocks in registers at a time
-_TILES = tl.constexpr(_CHUNK.value // TILE.value)
+# Blocks in registers at a time. Lengths are on the device, so the kernel has both sizes and chooses there.
+_SMALL, _LARGE = tl.constexpr(2048), tl.constexpr(8192)
 _OPTIONS = Options(num_warps=16)
-_INFINITY = tl.constexpr(0x7F800000)  # as a key, which is a share's bits; a forced block has one more
+_FORCED = tl.constexpr(0x7F800001)  # above any key, which is the bits of a share
 
 
 class Given(NamedTuple):
@@ -42,6 +41,7 @@ class Report(NamedTuple):
     blocks: Pointer
     skipped: Pointer
     tokens: int
+    count: int  # type: ignore[assignment]
 
 
 class _Job(NamedTuple):
@@ -50,9 +50,19 @@ class _Job(NamedTuple):
     request: Request
     row: tl.tensor  # of the scores
     kv_head: tl.tensor
-    keys: tl.tensor  # where its blocks' keys are kept
     blocks: tl.tensor
     window: tl.tensor  # the first block of the local window
+    keys: tl.tensor  # room for its blocks' keys
+    pages: tl.tensor  # its row of the block table
+    entries: tl.tensor  # where its list goes
+
+
+class _Scored(NamedTuple):
+    """What the scoring kernel left for one request."""
+
+    scores: Scores
+    first_part: tl.tensor
+    parts: tl.tensor
 
 
 class _Cut(NamedTuple):
@@ -66,7 +76,8 @@ class _Cut(NamedTuple):
 def select(
     gpu: Gpu,
     v: Variant,
-    inputs: Inputs,
+    work: Schedule,
+    table: Matrix,
     budget: Budget,
     scores: Scores,
     picks: Picks,
@@ -74,14 +85,14 @@ def select(
     given: Given | None,
     report: Report | None,
 ) -> None:
-    """Unless blocks are `given`, this must follow `score`."""
-    arguments = inputs.schedule, inputs.table, budget, scores, picks, sinks, given, report
+    """`work` is the schedule for scoring. Unless blocks are `given`, this must follow `score`."""
+    arguments = work, table, budget, scores, picks, sinks, given, report
     launch(_select, gpu, (v.kv_heads, scores.rows, 1), _OPTIONS, *arguments, v)
 
 
 @triton.jit
 def _select(
-    schedule: Schedule,
+    work: Schedule,
     table: Matrix,
     budget: Budget,
     scores: Scores,
@@ -91,181 +102,188 @@ def _select(
     report: Report,
     V: tl.constexpr,
 ) -> None:
-    if given is not None:  # otherwise the scoring kernel has already waited for the schedule
-        await_inputs(V.overlap)
     kv_head, row = tl.program_id(0), tl.program_id(1)
-    at = record(schedule, records.LIVE, row)
-    request, live = read_request(at), row < header(schedule, records.LIVE_COUNT)
-    _, _, kind, _ = read_details(at)
-    await_inputs(V.overlap)
+    at = record(work, records.LIVE, row)
+    request, live = read_request(at), row < header(work, records.LIVE_COUNT)
+    first_part, parts, kind, _ = read_details(at)
+    await_inputs(V.overlap)  # only now: the schedule for attention was filled after `work`, and waited for it
     if not live:
         return
 
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
-    job = _Job(request, row, kv_head, keys, tl.cdiv(request.kv_len, V.block_size), window)
+    pages, entries = matrix_row(table, request.index), picks_start(picks, request.index, kv_head, V)
+    job = _Job(request, row, kv_head, tl.cdiv(request.kv_len, V.block_size), window, keys, pages, entries + 1)
     length = tl.full([], NONE, tl.int32)
     if given is not None:
         if kind != records.DENSE:
             length = tl.full([], OUTGROWN, tl.int32)
             if request.index < given.requests:
-                length = _list_blocks(job, _mark_given(job, given), table, picks, None, V)
+                _mark_given(job, given)
+                length = _list_blocks(job, _load_keys(job, 0, _SMALL), _Cut(1, 1, 0), None, V)
     elif kind == records.SPARSE:
-        _weigh_tiles(job, scores, sinks, report, V)
-        cut = _find_cut(job, budget.blocks, _rank_blocks(job, scores, V))
-        length = _list_blocks(job, cut, table, picks, report, V)
+        scored = _Scored(scores, first_part, parts)
+        if job.blocks <= _SMALL:
+            length = _list_best(job, scored, budget, sinks, report, V, _SMALL)
+        else:
+            length = _list_best(job, scored, budget, sinks, report, V, _LARGE)
         if report is not None:
             _report_skipped(job, scores, report, V)
     elif report is not None:
-        for start in range(0, tl.where(job.blocks <= budget.blocks, job.blocks, 0), _CHUNK):
-            block = start + tl.arange(0, _CHUNK)
-            tl.store(_report_start(job, report, picks, V) + block, block, block < job.blocks)
-    tl.store(picks_start(picks, request.index, kv_head, V), length)
+        for start in range(0, tl.where(job.blocks <= budget.blocks, job.blocks, 0), _SMALL):
+            block = start + tl.arange(0, _SMALL)
+            tl.store(_report_start(job, report, V) + block, block, block < job.blocks)
+    tl.store(entries, length)
 
 
 @triton.jit
-def _weigh_tiles(job: _Job, scores: Scores, sinks: tl.tensor, report: Report, V: tl.constexpr) -> None:
-    """Replace each tile's log mass by its share of its query head's attention."""
-    HEADS: tl.constexpr = min(triton.next_power_of_2(V.group), 16)
-    tiles = tl.cdiv(job.blocks - 1, TILE)  # the last block is not scored
+def _list_best(
+    job: _Job, scored: _Scored, budget: Budget, sinks: tl.tensor, report: Report, V: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The first `CHUNK` keys stay in registers. Only a longer request goes through memory for the rest."""
+    first = _rank_blocks(job, scored, 0, sinks, V, CHUNK)
+    least, most = tl.where(first < 0, _FORCED, first), tl.where(first == _FORCED, 0, first)
+    if job.blocks > CHUNK:
+        for start in range(CHUNK, job.blocks, CHUNK):
+            keys = _rank_blocks(job, scored, start, sinks, V, CHUNK)
+            _store_keys(job, start, keys)
+            least = tl.minimum(least, tl.where(keys < 0, _FORCED, keys))
+            most = tl.maximum(most, tl.where(keys == _FORCED, 0, keys))
+        tl.debug_barrier()
+    return _list_blocks(job, first, _find_cut(job, first, budget.blocks, tl.min(least), tl.max(most) + 1), report, V)
+
+
+@triton.jit
+def _rank_blocks(
+    job: _Job, scored: _Scored, start: tl.tensor, sinks: tl.tensor, V: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """A block's key is its share of each query head's attention, added up over the group."""
+    HEADS: tl.constexpr = min(triton.next_power_of_2(V.group), 4)
+    block, shares = start + tl.arange(0, CHUNK), tl.zeros([CHUNK], tl.float32)
     for first in range(0, V.group, HEADS):
         member = first + tl.arange(0, HEADS)
-        head = job.kv_head * V.group + tl.minimum(member, V.group - 1)
-        starts, live = masses_start(scores, job.row, head, V)[:, None], (member < V.group)[:, None]
-        offset, total = tl.full([HEADS], NEVER, tl.float32), tl.full([HEADS], 0, tl.float32)
-        if sinks is not None:
-            offset, total = tl.load(sinks + head) / LN_2, total + 1
-        for start in range(0, tiles, 128):
-            tile = start + tl.arange(0, 128)[None, :]
-            masses = tl.load(starts + tile, tile < tiles, other=NEVER)
-            top = softmax.or_zero(tl.maximum(offset, tl.max(masses, 1)))
-            offset, total = top, total * tl.exp2(offset - top) + tl.sum(tl.exp2(masses - top[:, None]), 1)
-        whole = offset + tl.log2(total)
-        for start in range(0, tiles, 128):
-            tile = start + tl.arange(0, 128)[None, :]
-            masses = tl.load(starts + tile, tile < tiles)
-            tl.debug_barrier()  # several threads may hold the same element
-            tl.store(starts + tile, tl.exp2(masses - whole[:, None]), live & (tile < tiles))
-        if report is not None:
-            at = report.skipped + job.request.first_token.to(tl.int64) * V.q_heads + head
-            tl.store(at, whole * LN_2, job.request.first_token < report.tokens)
-    tl.debug_barrier()
+        masses = _load_masses(job, scored.scores, block[None, :], member[:, None], V)
+        whole = _whole_mass(scored, job.kv_head * V.group + tl.minimum(member, V.group - 1), sinks, V)
+        shares += tl.sum(tl.exp2(masses - whole[:, None]), 0)
+    keys = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _FORCED - 1)  # which tames NaN
+    return tl.where((block > 0) & (block < job.window), keys, tl.where(block < job.blocks, _FORCED, -1))
 
 
 @triton.jit
-def _load_shares(job: _Job, scores: Scores, start: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """One query head's attention to a chunk of blocks."""
-    tile = start // TILE + tl.arange(0, _TILES)[:, None]
-    scored = tile * TILE < job.blocks - 1
-    of_tile = tl.load(masses_start(scores, job.row, job.kv_head * V.group + member, V) + tile, scored, other=0.0)
-    at = plane_start(scores, job.row, job.kv_head, member, V) + tile * TILE + tl.arange(0, TILE)[None, :]
-    return tl.reshape(tl.load(at, scored, other=0.0) * of_tile, [_CHUNK])
+def _whole_mass(scored: _Scored, head: tl.tensor, sinks: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The log2 of each head's mass, from those of the pieces that were scored."""
+    part, mass = tl.arange(0, 64)[:, None], softmax.no_mass([64, head.shape[0]])
+    if sinks is not None:
+        mass = softmax.add_mass(mass, tl.where(part == 0, tl.load(sinks + head)[None, :] / LN_2, NEVER))
+    for start in tl.range(0, scored.parts, 64, loop_unroll_factor=1):
+        at = part_mass(scored.scores, scored.first_part + start + part, head[None, :], V)
+        mass = softmax.add_mass(mass, tl.load(at, start + part < scored.parts, other=NEVER))
+    return softmax.log_mass(mass)
 
 
 @triton.jit
-def _rank_blocks(job: _Job, scores: Scores, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Key each block by its shares, added up over the group. Return bounds on the keys that are not forced."""
-    least, most = tl.full([_CHUNK], _INFINITY, tl.int32), tl.zeros([_CHUNK], tl.int32)
-    for start in range(0, job.blocks, _CHUNK):
-        shares = tl.zeros([_CHUNK], tl.float32)
-        for member in tl.range(V.group, loop_unroll_factor=min(V.group, 8)):
-            shares += _load_shares(job, scores, start, member, V)
-        block = start + tl.arange(0, _CHUNK)
-        key = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY)
-        free = (block > 0) & (block < job.window)
-        least, most = tl.where(free, tl.minimum(least, key), least), tl.where(free, tl.maximum(most, key), most)
-        _store_keys(job, start, tl.where(free, key, _INFINITY + 1))
-    least, most = tl.split(tl.max(tl.join(-least, most), 0))
-    tl.debug_barrier()
-    return -least, most + 1
+def _find_cut(job: _Job, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor) -> _Cut:
+    """Narrow the bounds until exactly `wanted` keys pass, or only equal keys are left to choose among.
 
-
-@triton.jit
-def _find_cut(job: _Job, wanted: tl.tensor, bounds: tl.tuple) -> _Cut:
-    """Bisect until exactly `wanted` keys pass, or only equal keys are left to choose among."""
-    low, high = bounds
-    passed = 1 + job.blocks - job.window
-    first = _load_keys(job, 0)
+    The log of the count is nearly linear in the key, so interpolating takes a third fewer rounds than bisecting.
+    """
+    CHUNK: tl.constexpr = first.shape[0]
+    forced = 1 + job.blocks - job.window
+    passed, reached = forced, job.blocks  # how many keys are at least `high`, and at least `low`
     while (passed < wanted) & (high - low > 1):
-        middle = low + (high - low) // 2
+        far = _rough_log(reached - forced)
+        fraction = (far - _rough_log(wanted - forced)) / (far - _rough_log(passed - forced))
+        step = (tl.minimum(tl.maximum(fraction, 1 / 16), 15 / 16) * (high - low)).to(tl.int32)
+        middle = low + tl.maximum(step, 1)
         counts = (first >= middle).to(tl.int32)
-        for start in range(_CHUNK, job.blocks, _CHUNK):
-            counts += _load_keys(job, start) >= middle
+        for start in tl.range(CHUNK, job.blocks, CHUNK, loop_unroll_factor=1):
+            counts += _load_keys(job, start, CHUNK) >= middle
         count = tl.sum(counts)
         fits = count <= wanted
-        low, high, passed = tl.where(fits, low, middle), tl.where(fits, middle, high), tl.where(fits, count, passed)
+        low, reached = tl.where(fits, low, middle), tl.where(fits, reached, count)
+        high, passed = tl.where(fits, middle, high), tl.where(fits, count, passed)
     return _Cut(low, high, wanted - passed)
 
 
 @triton.jit
-def _mark_given(job: _Job, given: Given) -> _Cut:
-    for start in range(0, job.blocks, _CHUNK):
-        _store_keys(job, start, (start + tl.arange(0, _CHUNK) >= job.window).to(tl.int32))
-    tl.debug_barrier()
-    row = given.data + job.request.index.to(tl.int64) * given.request_stride + job.kv_head * given.head_stride
-    for start in range(0, given.count, _CHUNK):
-        index = start + tl.arange(0, _CHUNK)
-        block = tl.load(row + index, index < given.count, other=-1)
-        tl.store(job.keys + block, 1, (block >= 0) & (block < job.blocks))
-    tl.debug_barrier()
-    return _Cut(1, 1, 0)
+def _rough_log(count: tl.tensor) -> tl.tensor:
+    """A float's bits rise as its logarithm does."""
+    return ((count + 1).to(tl.float32).to(tl.int32, bitcast=True) - 0x3F800000).to(tl.float32)
 
 
 @triton.jit
-def _list_blocks(job: _Job, cut: _Cut, table: Matrix, picks: Picks, report: Report, V: tl.constexpr) -> tl.tensor:
+def _mark_given(job: _Job, given: Given) -> None:
+    for start in range(0, job.blocks, _SMALL):
+        block = start + tl.arange(0, _SMALL)
+        _store_keys(job, start, ((block >= job.window) & (block < job.blocks)).to(tl.int32))
+    tl.debug_barrier()
+    row = given.data + job.request.index.to(tl.int64) * given.request_stride + job.kv_head * given.head_stride
+    for start in range(0, given.count, _SMALL):
+        index = start + tl.arange(0, _SMALL)
+        chosen = tl.load(row + index, index < given.count, other=-1)
+        tl.store(job.keys + chosen, 1, (chosen >= 0) & (chosen < job.blocks))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _list_blocks(job: _Job, first: tl.tensor, cut: _Cut, report: Report, V: tl.constexpr) -> tl.tensor:
     """Write the list, and return how many keys are in it."""
+    CHUNK: tl.constexpr = first.shape[0]
     PER_PAGE: tl.constexpr = V.page_size // V.block_size
-    entries = picks_start(picks, job.request.index, job.kv_head, V) + 1
-    passed, tied = 0, 0
-    for start in range(0, job.blocks, _CHUNK):
-        block, key = start + tl.arange(0, _CHUNK), _load_keys(job, start)
-        passes, ties = key >= cut.high, (key >= cut.low) & (key < cut.high)
-        page = tl.load(matrix_row(table, job.request.index) + block // PER_PAGE, key >= cut.low, other=-1)
-        flags = passes.to(tl.int32) | (ties.to(tl.int32) << 16)  # one scan counts both
-        before = tl.cumsum(flags) - flags
-        ties_before = tied + (before >> 16)
-        place = passed + (before & 0xFFFF) + tl.minimum(ties_before, cut.ties)
-        kept = passes | (ties & (ties_before < cut.ties))
-        entry = tl.where(page.to(tl.uint32) < 2**31 // PER_PAGE, page * PER_PAGE + block % PER_PAGE, -1)
-        tl.store(entries + place, entry, kept)
+    listed, ties, keys = 0, cut.ties, first
+    for start in range(0, job.blocks, CHUNK):
+        if start > 0:
+            keys = _load_keys(job, start, CHUNK)
+        if ties > 0:
+            tied = (keys >= cut.low) & (keys < cut.high)
+            keys = tl.where(tied & (tl.cumsum(tied.to(tl.int32)) <= ties), cut.high, keys)
+            ties -= tl.sum(tied.to(tl.int32))
+        block, kept = start + tl.arange(0, CHUNK), keys >= cut.high
+        entry = tl.load(job.pages + block // PER_PAGE, kept, other=-1)
+        if PER_PAGE > 1:
+            entry = tl.where(entry.to(tl.uint32) < 2**31 // PER_PAGE, entry * PER_PAGE + block % PER_PAGE, -1)
+        place = listed - 1 + tl.cumsum(kept.to(tl.int32))
+        scatter(job.entries + place, entry, kept, V)
+        listed += tl.sum(kept.to(tl.int32))
         if report is not None:
-            tl.store(_report_start(job, report, picks, V) + place, block, kept)
-            tl.debug_barrier()
+            scatter(_report_start(job, report, V) + place, block, kept, V)
             _store_keys(job, start, kept.to(tl.int32))
-        both = tl.sum(flags)
-        passed, tied = passed + (both & 0xFFFF), tied + (both >> 16)
-    return job.request.kv_len - (job.blocks - passed - tl.minimum(tied, cut.ties)) * V.block_size
+    return job.request.kv_len - (job.blocks - listed) * V.block_size
 
 
 @triton.jit
 def _report_skipped(job: _Job, scores: Scores, report: Report, V: tl.constexpr) -> None:
-    """By now the report has each head's whole mass, and the keys say which blocks were kept."""
+    """By now the keys say which blocks were kept."""
     tl.debug_barrier()
     for member in range(V.group):
-        skipped = tl.zeros([_CHUNK], tl.float32)
-        for start in range(0, job.blocks, _CHUNK):
-            skipped += tl.where(_load_keys(job, start) == 0, _load_shares(job, scores, start, member, V), 0.0)
-        at = report.skipped + job.request.first_token.to(tl.int64) * V.q_heads + job.kv_head * V.group + member
-        live = job.request.first_token < report.tokens
-        whole = tl.load(at, live)
-        tl.debug_barrier()
-        tl.store(at, whole + tl.log(tl.sum(skipped)), live)
+        mass = softmax.no_mass([_SMALL])
+        for start in range(0, job.blocks, _SMALL):
+            masses = _load_masses(job, scores, start + tl.arange(0, _SMALL), member, V)
+            mass = softmax.add_mass(mass, tl.where(_load_keys(job, start, _SMALL) == 0, masses, NEVER))
+        token = job.request.first_token
+        at = report.skipped + token.to(tl.int64) * V.q_heads + job.kv_head * V.group + member
+        tl.store(at, softmax.log_mass(mass) * LN_2, token < report.tokens)
 
 
 @triton.jit
-def _report_start(job: _Job, report: Report, picks: Picks, V: tl.constexpr) -> tl.tensor:
-    return report.blocks + (job.request.index * V.kv_heads + job.kv_head).to(tl.int64) * picks.count
+def _report_start(job: _Job, report: Report, V: tl.constexpr) -> tl.tensor:
+    return report.blocks + (job.request.index * V.kv_heads + job.kv_head).to(tl.int64) * report.count
 
 
 @triton.jit
-def _load_keys(job: _Job, start: tl.tensor) -> tl.tensor:
-    """A chunk of keys, with -1 past the last block."""
-    block = start + tl.arange(0, _CHUNK)
+def _load_masses(job: _Job, scores: Scores, block: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Planes are written in whole tiles, so that loads can be vectors. The last block is not scored."""
+    written = (block < tl.cdiv(job.blocks - 1, TILE) * TILE) & (member < V.group)
+    return tl.load(plane_start(scores, job.row, job.kv_head, member, V) + block, written, other=NEVER)
+
+
+@triton.jit
+def _load_keys(job: _Job, start: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    block = start + tl.arange(0, CHUNK)
     return tl.load(job.keys + block, block < tl.cdiv(job.blocks, TILE) * TILE, other=-1)
 
 
 @triton.jit
 def _store_keys(job: _Job, start: tl.tensor, keys: tl.tensor) -> None:
-    """Whole tiles are stored, so that loads and stores can be vectors."""
-    block = start + tl.arange(0, _CHUNK)
-    tl.store(job.keys + block, tl.where(block < job.blocks, keys, -1), block < tl.cdiv(job.blocks, TILE) * TILE)
+    block = start + tl.arange(0, keys.shape[0])
+    tl.store(job.keys + block, keys, block < tl.cdiv(job.blocks, TILE) * TILE)

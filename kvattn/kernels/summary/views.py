@@ -30,19 +30,19 @@ class Summaries(NamedTuple):
 class Scores(NamedTuple):
     """Scratch between scoring and selecting, with a row for each request that has new tokens.
 
-    First come float32 planes `[rows, kv_heads, group + 1, tiles, TILE]`: for each query head, every block's
-    share of its tile's mass, and a spare plane. Then each tile's log2 mass, `[rows, q_heads, tiles]`.
+    First come float32 planes `[rows, kv_heads, group + 1, blocks]`: the log2 of each block's mass for each
+    query head, and a spare plane. Then the log2 of the mass of each piece that was scored, `[parts, q_heads]`.
     """
 
     data: Pointer
     rows: int
-    tiles: int
+    tiles: int  # of blocks, in a plane
     aligned: bool
 
     @classmethod
-    def allocate(cls, rows: int, max_kv_len: int, v: Variant, device: torch.device) -> "Scores":
+    def allocate(cls, rows: int, max_kv_len: int, parts: int, v: Variant, device: torch.device) -> "Scores":
         tiles = max(-(-max_kv_len // (v.block_size * TILE.value)), 1)
-        size = rows * tiles * ((v.q_heads + v.kv_heads) * TILE.value + v.q_heads)
+        size = rows * (v.q_heads + v.kv_heads) * tiles * TILE.value + parts * v.q_heads
         return cls(torch.empty(size, dtype=torch.float32, device=device), rows, tiles, True)
 
 
@@ -63,6 +63,17 @@ def plane_start(scores: Scores, row: tl.tensor, kv_head: tl.tensor, member: tl.t
 
 
 @triton.jit
-def masses_start(scores: Scores, row: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    planes = tl.cast(scores.rows, tl.int64) * ((V.q_heads + V.kv_heads) * TILE)
-    return scores.data + (planes + row * V.q_heads + head) * scores.tiles
+def part_mass(scores: Scores, part: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    planes = tl.cast(scores.rows, tl.int64) * scores.tiles * ((V.q_heads + V.kv_heads) * TILE)
+    return scores.data + planes + (part * V.q_heads + head)
+
+
+@triton.jit
+def scatter(pointers: tl.tensor, words: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
+    """Store 32-bit values from wherever they are. `tl.store` would first rearrange them through shared memory."""
+    if V.cuda:
+        ASM: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; } // $0"
+        arguments = [pointers.to(tl.int64), words.to(tl.int32, bitcast=True), live.to(tl.int32)]
+        tl.inline_asm_elementwise(ASM, "=r,l,r,r", arguments, tl.int32, False, 1)
+    else:
+        tl.store(pointers, words, live)
