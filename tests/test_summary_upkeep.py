@@ -97,7 +97,8 @@ def test_the_providers_write_the_same_summaries(dim, block_size, kv_dtype):
     spec = make_spec((2, 2), dim, kv_dtype=kv_dtype, summary=SummaryDecode(256, block_size=block_size))
     backends = [make_backend(provider, spec, 2, 2 * block_size) for provider in ("torch", "triton")]
     keys = torch.randn(backends[0].cache.key(0).shape, generator=torch.Generator().manual_seed(0))
-    keys *= torch.logspace(-6, 1.9 if kv_dtype == E4M3 else 6, dim)
+    # Keys that all round to zero would leave the sign of their centre open.
+    keys *= torch.logspace(*((-1.5, 1.9) if kv_dtype == E4M3 else (-6, 6)), dim)
     for backend in backends:
         backend.cache.key(0).copy_(keys)
         backend.refresh_summaries(0, [1])

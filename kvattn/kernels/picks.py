@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvattn.kernels.attention import find_rows
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Pointer
 
@@ -50,7 +51,7 @@ def find_slots(
     column = key // V.page_size if PER_PAGE == 1 else tl.where(sparse, key // V.block_size, key // V.page_size)
     entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
     if PER_PAGE == 1:
-        page, row = entry, key % V.page_size
+        page, row = entry, find_rows(keys, V)
     else:
         page = tl.where(sparse, entry // PER_PAGE, entry)
         row = tl.where(sparse, entry % PER_PAGE * V.block_size + key % V.block_size, key % V.page_size)

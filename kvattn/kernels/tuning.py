@@ -44,7 +44,6 @@ class ScoreShape:
     width: int
     fp8: bool  # the tensor cores take fp8
     unrolled: bool  # shared memory holds two tiles of whole summaries
-    prefetch: bool
 
 
 class Scorer(NamedTuple):
@@ -120,9 +119,7 @@ def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
     policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
-    return Scorer(
-        policy, ScoreShape(heads, width, hopper, unrolled, unrolled and gpu.backend == "cuda"), Options(4, stages)
-    )
+    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(4, stages))
 
 
 def _pack(v: Variant) -> int:

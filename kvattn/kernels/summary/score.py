@@ -48,7 +48,7 @@ def _score(
     V: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """The schedule for attention was filled after `work`, so `work` and the table can be read before the wait."""
+    """The schedule for attention was filled after `work`, so `work` can be read before the wait."""
     HEADS: tl.constexpr = S.heads
     PACKS: tl.constexpr = (V.group + S.heads - 1) // S.heads
     kv_head, first_member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads
@@ -60,9 +60,6 @@ def _score(
         begin, end, part, piece = read_details(at)
         row, pages = request.kv_len, matrix_row(table, request.index)
         first_tile, end = begin // (V.block_size * TILE), end // V.block_size
-        if S.prefetch:
-            first_starts, first_present = _find_tile(summaries, pages, first_tile, end, kv_head, V)
-            _prefetch(first_starts, first_present, V)
         await_inputs(V.overlap)
         if (request.q_len > 0) & (request.first_token < q.tokens) & (row < scores.rows):
             probe = _load_probe(q, request.first_token, kv_head * V.group + first_member, scale, V, S)
@@ -86,17 +83,6 @@ def _find_tile(
     block = tile * TILE + tl.arange(0, TILE)
     page = tl.load(pages + block // (V.page_size // V.block_size), block < end, other=-1)
     return summary_starts(summaries, page, block, kv_head, V), page.to(tl.uint32) < tl.cast(summaries.pages, tl.uint32)
-
-
-@triton.jit
-def _prefetch(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> None:
-    """Ask L2 for a tile, which may then travel while the kernel before this one ends and the queries are prepared."""
-    ASM: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
-    BYTES: tl.constexpr = V.summary_rows * V.summary_width
-    for line in tl.static_range(0, BYTES, 128):
-        tl.inline_asm_elementwise(
-            ASM, "=r,l,r", [(starts + line).to(tl.int64), present.to(tl.int32)], tl.int32, False, 1
-        )
 
 
 @triton.jit

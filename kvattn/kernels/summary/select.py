@@ -57,14 +57,6 @@ class _Job(NamedTuple):
     entries: tl.tensor  # where its list goes
 
 
-class _Scored(NamedTuple):
-    """What the scoring kernel left for one request."""
-
-    scores: Scores
-    first_part: tl.tensor
-    parts: tl.tensor
-
-
 class _Cut(NamedTuple):
     """A block is in if its key is at least `high`. So are the first `ties` of those from `low` up to that."""
 
@@ -122,11 +114,11 @@ def _select(
                 _mark_given(job, given)
                 length = _list_blocks(job, _load_keys(job, 0, _SMALL), _Cut(1, 1, 0), None, V)
     elif kind == records.SPARSE:
-        scored = _Scored(scores, first_part, parts)
+        whole = _whole_masses(scores, first_part, parts, kv_head, sinks, V)
         if job.blocks <= _SMALL:
-            length = _list_best(job, scored, budget, sinks, report, V, _SMALL)
+            length = _list_best(job, scores, whole, budget, report, V, _SMALL)
         else:
-            length = _list_best(job, scored, budget, sinks, report, V, _LARGE)
+            length = _list_best(job, scores, whole, budget, report, V, _LARGE)
         if report is not None:
             _report_skipped(job, scores, report, V)
     elif report is not None:
@@ -137,48 +129,58 @@ def _select(
 
 
 @triton.jit
-def _list_best(
-    job: _Job, scored: _Scored, budget: Budget, sinks: tl.tensor, report: Report, V: tl.constexpr, CHUNK: tl.constexpr
+def _whole_masses(
+    scores: Scores, first_part: tl.tensor, parts: tl.tensor, kv_head: tl.tensor, sinks: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    """The first `CHUNK` keys stay in registers. Only a longer request goes through memory for the rest."""
-    first = _rank_blocks(job, scored, 0, sinks, V, CHUNK)
-    least, most = tl.where(first < 0, _FORCED, first), tl.where(first == _FORCED, 0, first)
-    if job.blocks > CHUNK:
-        for start in range(CHUNK, job.blocks, CHUNK):
-            keys = _rank_blocks(job, scored, start, sinks, V, CHUNK)
-            _store_keys(job, start, keys)
-            least = tl.minimum(least, tl.where(keys < 0, _FORCED, keys))
-            most = tl.maximum(most, tl.where(keys == _FORCED, 0, keys))
-        tl.debug_barrier()
-    return _list_blocks(job, first, _find_cut(job, first, budget.blocks, tl.min(least), tl.max(most) + 1), report, V)
+    """The log2 of the mass of each query head in the group, from those of the pieces that were scored."""
+    GROUP: tl.constexpr = triton.next_power_of_2(V.group)
+    head = kv_head * V.group + tl.minimum(tl.arange(0, GROUP), V.group - 1)[None, :]
+    part, mass = tl.arange(0, 32)[:, None], softmax.no_mass([32, GROUP])
+    if sinks is not None:
+        mass = softmax.add_mass(mass, tl.where(part == 0, tl.load(sinks + head) / LN_2, NEVER))
+    start = 0
+    while start < parts:  # a `for` would be unrolled, and this nearly always runs once
+        at = part_mass(scores, first_part + start + part, head, V)
+        mass = softmax.add_mass(mass, tl.load(at, start + part < parts, other=NEVER))
+        start += 32
+    return softmax.log_mass(mass)
 
 
 @triton.jit
-def _rank_blocks(
-    job: _Job, scored: _Scored, start: tl.tensor, sinks: tl.tensor, V: tl.constexpr, CHUNK: tl.constexpr
+def _list_best(
+    job: _Job, scores: Scores, whole: tl.tensor, budget: Budget, report: Report, V: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
+    """The first `CHUNK` keys stay in registers. Only a longer request goes through memory for the rest."""
+    first = _rank_blocks(job, scores, whole, tl.arange(0, CHUNK), V)
+    least, most = _bounds(first)
+    if CHUNK == _LARGE:
+        for start in range(CHUNK, job.blocks, _SMALL):
+            keys = _rank_blocks(job, scores, whole, start + tl.arange(0, _SMALL), V)
+            _store_keys(job, start, keys)
+            tl.debug_barrier()
+            low, high = _bounds(keys)
+            least, most = tl.minimum(least, low), tl.maximum(most, high)
+    return _list_blocks(job, first, _find_cut(job, first, budget.blocks, least, most + 1), report, V)
+
+
+@triton.jit
+def _rank_blocks(job: _Job, scores: Scores, whole: tl.tensor, block: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """A block's key is its share of each query head's attention, added up over the group."""
-    HEADS: tl.constexpr = min(triton.next_power_of_2(V.group), 4)
-    block, shares = start + tl.arange(0, CHUNK), tl.zeros([CHUNK], tl.float32)
+    HEADS: tl.constexpr = min(whole.shape[0], 2 * _LARGE // block.shape[0])  # more would spill registers
+    shares = tl.zeros(block.shape, tl.float32)
     for first in range(0, V.group, HEADS):
-        member = first + tl.arange(0, HEADS)
-        masses = _load_masses(job, scored.scores, block[None, :], member[:, None], V)
-        whole = _whole_mass(scored, job.kv_head * V.group + tl.minimum(member, V.group - 1), sinks, V)
-        shares += tl.sum(tl.exp2(masses - whole[:, None]), 0)
+        member = first + tl.arange(0, HEADS)[:, None]
+        masses = _load_masses(job, scores, block[None, :], member, V)
+        own = tl.sum(tl.where(member == tl.arange(0, whole.shape[0])[None, :], whole[None, :], 0.0), 1)
+        shares += tl.sum(tl.exp2(masses - own[:, None]), 0)
     keys = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _FORCED - 1)  # which tames NaN
     return tl.where((block > 0) & (block < job.window), keys, tl.where(block < job.blocks, _FORCED, -1))
 
 
 @triton.jit
-def _whole_mass(scored: _Scored, head: tl.tensor, sinks: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The log2 of each head's mass, from those of the pieces that were scored."""
-    part, mass = tl.arange(0, 64)[:, None], softmax.no_mass([64, head.shape[0]])
-    if sinks is not None:
-        mass = softmax.add_mass(mass, tl.where(part == 0, tl.load(sinks + head)[None, :] / LN_2, NEVER))
-    for start in tl.range(0, scored.parts, 64, loop_unroll_factor=1):
-        at = part_mass(scored.scores, scored.first_part + start + part, head[None, :], V)
-        mass = softmax.add_mass(mass, tl.load(at, start + part < scored.parts, other=NEVER))
-    return softmax.log_mass(mass)
+def _bounds(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The least and the greatest of the keys that are not forced."""
+    return tl.min(tl.where(keys < 0, _FORCED, keys)), tl.max(tl.where(keys == _FORCED, 0, keys))
 
 
 @triton.jit
@@ -196,8 +198,9 @@ def _find_cut(job: _Job, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, hi
         step = (tl.minimum(tl.maximum(fraction, 1 / 16), 15 / 16) * (high - low)).to(tl.int32)
         middle = low + tl.maximum(step, 1)
         counts = (first >= middle).to(tl.int32)
-        for start in tl.range(CHUNK, job.blocks, CHUNK, loop_unroll_factor=1):
-            counts += _load_keys(job, start, CHUNK) >= middle
+        if CHUNK == _LARGE:
+            for start in range(CHUNK, job.blocks, CHUNK):
+                counts += _load_keys(job, start, CHUNK) >= middle
         count = tl.sum(counts)
         fits = count <= wanted
         low, reached = tl.where(fits, low, middle), tl.where(fits, reached, count)
