@@ -6,7 +6,7 @@ from kvattn import checks
 
 MAX_BLOCK_SIZE = 128
 # Scoring and selecting cost about as much as dense attention to this many keys of one request.
-_BREAK_EVEN = 12288
+_BREAK_EVEN = 16384
 
 # How a summary is fitted to a block, for `cache/summaries.py` and its kernel alike.
 STEP = 0.95 / 4  # of the farthest key's distance from the centre, which is then just beyond the outer level

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 from kvattn import checks
 from kvattn.cache.paged import PagedKVCache
@@ -52,7 +53,7 @@ class PageAllocator:
         """The request's row of the block table."""
         return list(self._find(request).pages)
 
-    def grow(self, new_tokens: Mapping[Hashable, int]) -> AttentionMetadata:
+    def grow(self, new_tokens: Mapping[Any, int]) -> AttentionMetadata:
         """Make room for each request's new tokens, and return that step's metadata, in the same order.
 
         An unknown request is admitted. A shared page is copied before anything is appended to it.
