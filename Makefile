@@ -22,7 +22,8 @@ test-vllm test-sglang: test-%: .venv-%/ready
 # The newest release that we claim, which vLLM's environment has, and then the oldest.
 test-transformers: .venv-vllm/ready .venv-vllm/oldest/ready
 	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
-	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest .venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
+	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
