@@ -62,14 +62,15 @@ def measure_text(probe: Probe, name: str, ids: list[int], last: int, outcomes: l
 def measure_passkeys(
     probe: Probe, tokenizer: Any, ids: list[int], depths: int, outcomes: list[Outcome], bar: tqdm
 ) -> None:
-    """Hide a number in the text. It is found if greedy decoding would give it. The question is decoded too."""
+    """Hide a number in the text. It is found if greedy decoding would give its digits. The question is decoded too."""
     encode = partial(tokenizer.encode, add_special_tokens=False)
     for depth in reversed(range(depths)):  # deepest first, so that the text before it stays cached
         key = random.Random(depth + sum(ids)).randrange(10000, 100000)
         needle = encode(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n")
-        asked = "\n\nWhat is the pass key? The pass key is"
-        ending = encode(f"{asked} {key}")
-        answer = ending[len(encode(asked)) :]
+        ending = encode(f"\n\nWhat is the pass key? The pass key is {key}")
+        # Only the digits are judged. Whether a space or "the" follows "is" says nothing about retrieval.
+        count = next(count for count in range(1, len(ending)) if str(key) in tokenizer.decode(ending[-count:]))
+        answer = ending[-count:]
         filler = ids[: len(ids) - len(needle) - len(ending)]
         cut = int(len(filler) * (depth + 0.5) / depths)
         prompt = filler[:cut] + needle + filler[cut:] + ending

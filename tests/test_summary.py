@@ -271,3 +271,17 @@ def test_scores_outside_float16_still_find_the_top_key(provider):
     batch.backend.refresh_summaries(0, page)
     out = batch.backend.attend(0, batch.q, batch.backend.plan(batch.metadata()))
     assert_close(out, oracle.attend(batch.q, *batch.stored(0), scale=1 / math.sqrt(64))[0], batch.spec.dtype)
+
+
+def test_more_sparse_requests_than_programs_keep_their_own_totals(provider):
+    """Each request has a different loud head, so a neighbour's totals would give its other head no say."""
+    batch = sparse_batch(
+        provider,
+        [(1, 150)] * (450 if GPU else 14),
+        heads=(2, 1),
+        dim=16,
+        summary=SummaryDecode(64, local_window=1, dense_below=0),
+    )
+    batch.q[::2, 0] *= 6
+    batch.q[1::2, 1] *= 6
+    decode_and_check(batch)

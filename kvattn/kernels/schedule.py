@@ -69,8 +69,9 @@ def allocate(requests: int, policy: Policy, device: torch.device) -> Schedule:
 
 
 def most_parts(requests: int, policy: Policy) -> int:
-    """How many partial results the decode kernel can leave."""
-    return requests * tuning.INVARIANT_PIECES if policy.invariant else 2 * policy.workers
+    """How many partial results the pieces can leave."""
+    parts = requests * tuning.INVARIANT_PIECES if policy.invariant else 2 * policy.workers
+    return parts + requests if policy.scoring else parts
 
 
 def fill(gpu: Gpu, schedule: Schedule, batch: Batch, policy: Policy) -> None:
@@ -207,6 +208,8 @@ def _write_pieces(
     first_worker = begin // share
     pieces = tl.where(own.granules > 0, tl.cdiv(end, share) - first_worker, 0).to(tl.int32)
     first_part = tl.where(whole, first_worker, 2 * first_worker + 1)  # a worker leaves two parts at most
+    if policy.scoring:  # where every piece leaves one
+        first_part = first_worker + rank
     last_word = live_rank if policy.scoring else own.keys
     request = Request(own.request.index, own.request.first_token, own.request.q_len, last_word)
     for start in range(0, pieces, _BLOCK):

@@ -1,4 +1,4 @@
-"""Estimates how much attention each block would get, from its summary. It runs at the speed of reading them."""
+"""Estimates how much attention each block would get, from its summary."""
 
 from typing import NamedTuple
 
@@ -118,6 +118,8 @@ def _estimate(starts: tl.tensor, present: tl.tensor, probe: _Probe, V: tl.conste
     else:
         for row in range(2, ROWS):
             state = _add_four(state, block, starts, present, row, probe, V, S)
+    if V.cuda:  # tl.log2 is a long polynomial, and this kernel is bound by its instructions
+        return state[0] + tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [state[1]], tl.float32, True, 1)
     return state[0] + tl.log2(state[1])
 
 
@@ -158,7 +160,9 @@ def _add_four(
 def _decode(codes: tl.tensor, steps: tl.tensor, TOKEN: tl.constexpr, V: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """One token's offsets from the centres."""
     if V.cuda:  # four channels at a time: no sum carries into the next byte
-        ASM: tl.constexpr = f"shl.b32 $0, $1, {TOKEN}; and.b32 $0, $0, 0x88888888; add.u32 $0, $0, $2;"
+        MASK: tl.constexpr = 0x88888888 >> TOKEN
+        FACTOR: tl.constexpr = 1 << TOKEN
+        ASM: tl.constexpr = f"and.b32 $0, $1, {MASK}; mad.lo.u32 $0, $0, {FACTOR}, $2;"
         offsets = tl.inline_asm_elementwise(ASM, "=&r,r,r", [codes, steps], tl.uint8, True, 4)
     else:
         offsets = ((codes << TOKEN) & 0x88) + steps
