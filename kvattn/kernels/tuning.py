@@ -115,11 +115,14 @@ def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
     tile_bytes = SCORE_TILE * v.summary_rows * width
     unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
     hopper = (gpu.backend, gpu.arch) == ("cuda", 90)
+    warps = (
+        2 if gpu.at_least(100) else 4
+    )  # with four, Blackwell's products go through tensor memory: minutes to compile
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
     policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
-    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(4, stages))
+    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(warps, stages))
 
 
 def _pack(v: Variant) -> int:

@@ -245,11 +245,11 @@ def _list_blocks(job: _Job, first: tl.tensor, cut: _Cut, report: Report, V: tl.c
         entry = tl.load(job.pages + block // PER_PAGE, kept, other=-1)
         if PER_PAGE > 1:
             entry = tl.where(entry.to(tl.uint32) < 2**31 // PER_PAGE, entry * PER_PAGE + block % PER_PAGE, -1)
-        place = listed - 1 + tl.cumsum(kept.to(tl.int32))
-        scatter(job.entries + place, entry, kept, V)
+        place = tl.where(kept, listed - 1 + tl.cumsum(kept.to(tl.int32)), -1)
+        scatter(job.entries + place, entry, place >= 0, V)
         listed += tl.sum(kept.to(tl.int32))
         if report is not None:
-            scatter(_report_start(job, report, V) + place, block, kept, V)
+            scatter(_report_start(job, report, V) + place, block, place >= 0, V)
             _store_keys(job, start, kept.to(tl.int32))
     return job.request.kv_len - (job.blocks - listed) * V.block_size
 
