@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from kvattn import checks
 
 MAX_BLOCK_SIZE = 128
-# Scoring and selecting cost about as much as dense attention to this many keys of one request.
+# Scoring and selecting cost about as much as dense attention to this many keys of a lone request.
 _BREAK_EVEN = 16384
 
 # How a summary is fitted to a block, for `cache/summaries.py` and its kernel alike.
