@@ -115,9 +115,8 @@ def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
     tile_bytes = SCORE_TILE * v.summary_rows * width
     unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
     hopper = (gpu.backend, gpu.arch) == ("cuda", 90)
-    warps = (
-        2 if gpu.at_least(100) else 4
-    )  # with four, Blackwell's products go through tensor memory: minutes to compile
+    # With four warps, Blackwell's products would go through tensor memory, which takes minutes to compile.
+    warps = 2 if gpu.at_least(100) else 4
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
     policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)

@@ -179,7 +179,10 @@ def _rank_blocks(job: _Job, scores: Scores, whole: tl.tensor, block: tl.tensor, 
 
 @triton.jit
 def _bounds(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The least and the greatest of the keys that are not forced."""
+    """The least and the greatest of the keys that are not forced.
+
+    One maximum over keys and their negatives would save a reduction, but seems miscompiled for sm_90 by Triton 3.6.
+    """
     return tl.min(tl.where(keys < 0, _FORCED, keys)), tl.max(tl.where(keys == _FORCED, 0, keys))
 
 
