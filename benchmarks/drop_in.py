@@ -216,8 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drop_in", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=list(GROUPS), default=list(GROUPS))
     groups = parser.parse_args().groups
-    if not torch.cuda.is_available():
-        sys.exit("error: this benchmark needs a CUDA GPU")
+    report.need_gpu()
     torch.manual_seed(0)
     rows = []
     for group in groups:

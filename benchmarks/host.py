@@ -1,7 +1,6 @@
 """Time the host's side of planning and of an eager call, beside FlashAttention-3 and FlashInfer."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -53,8 +52,7 @@ def calls_for(work: Workload) -> dict[str, Callable[[], object]]:
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("error: the benchmarks need a CUDA GPU")
+    report.need_gpu()
     cases = [case for case in CASES if case.name.startswith(("decode 64x4k", "mixed"))]
     columns = [microseconds(calls_for(Workload(case))) for case in cases]
     rows = [[name, *(f"{column[name]:.0f}" for column in columns)] for name in columns[0]]

@@ -1,6 +1,7 @@
 """Turns timings into a table and a chart."""
 
 import importlib.metadata
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,11 @@ class Row:
 
     def ratio(self, name: str = "kvattn") -> float | None:
         return self.times[self.best_peer] / self.times[name] if self.best_peer else None
+
+
+def need_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("error: this benchmark needs a CUDA GPU")
 
 
 def setting() -> str:

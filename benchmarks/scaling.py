@@ -1,9 +1,5 @@
 """Time one request as its context grows to a million tokens, beside FlashAttention-3 if it is installed."""
 
-import sys
-
-import torch
-
 from benchmarks import report
 from benchmarks.cases import Case, Workload
 from benchmarks.contestants import flash_attention_3, kvattn, missing
@@ -21,8 +17,7 @@ def measure(new_tokens: int, keys: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("error: this benchmark needs a CUDA GPU")
+    report.need_gpu()
     header = ["New tokens", "Keys", "kvattn, µs", "ns per key", "Ratio to FA3", "Error"]
     rows = [measure(new_tokens, 1 << power) for new_tokens in (1, 512) for power in (16, 18, 20)]
     print(f"{report.setting()}\n\n{report.markdown(header, rows)}")

@@ -35,8 +35,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), help="default: all that are installed")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the table and the chart")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("error: the benchmarks need a CUDA GPU")
+    report.need_gpu()
     if not (cases := [case for case in CASES if args.cases in case.name]):
         sys.exit(f"error: no case's name contains {args.cases!r}")
     peers = list(PEERS) if args.peers is None else args.peers

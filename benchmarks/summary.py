@@ -105,8 +105,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
     names = parser.parse_args().tables
-    if not torch.cuda.is_available():
-        sys.exit("error: the benchmarks need a CUDA GPU")
+    report.need_gpu()
     torch.manual_seed(0)
     print(report.setting())
     for name in names:

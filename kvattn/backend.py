@@ -16,7 +16,7 @@ from kvattn.providers.base import Call, Report
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
 from kvattn.step import DERIVED, Limits, Step, make_step, pages_for_slots, read_selected, read_tokens
-from kvattn.summary import budget_blocks
+from kvattn.summary import SummaryDecode, budget_blocks
 
 Tensor = torch.Tensor
 Result = Tensor | tuple[Tensor, ...]
@@ -205,14 +205,13 @@ class AttentionBackend(Handled):
 
     def refresh_summaries(self, layer: int, pages: Vector, *, cache: PagedKVCache | None = None) -> None:
         """Rebuild the summaries of pages whose keys came from anywhere but `write` and `forward`."""
-        self._need_summary("refresh_summaries")
-        assert self.spec.summary is not None
+        block_size = self._need_summary("refresh_summaries").block_size
         cache = self._cache_for(cache)
         stored, ids = self._layer_of(cache, layer), arrays.read("pages", pages, ["pages"], self.device)
         if ids.host is not None and ids.host.size:
             for page in (ids.host.min(), ids.host.max()):
                 checks.integer("a page id", page, 0, cache.num_pages - 1)
-        firsts = torch.arange(0, self.page_size, self.spec.summary.block_size, device=self.device)
+        firsts = torch.arange(0, self.page_size, block_size, device=self.device)
         slots = ids.on(self.device, torch.int32).long()[:, None] * self.page_size + firsts
         self._provider.summarise(stored, slots.flatten())
 
@@ -337,9 +336,10 @@ class AttentionBackend(Handled):
             torch.full((tokens, spec.num_q_heads), -math.inf, dtype=torch.float32, device=self.device),
         )
 
-    def _need_summary(self, method: str) -> None:
+    def _need_summary(self, method: str) -> SummaryDecode:
         if self.spec.summary is None:
             raise ValueError(f"{method} needs a spec with summary=SummaryDecode(...), and spec.summary is None")
+        return self.spec.summary
 
     def _layer_of(self, cache: PagedKVCache, layer: int) -> Layer:
         stored = cache._layer(layer)

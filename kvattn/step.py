@@ -152,10 +152,8 @@ def read_tokens(
 def read_selected(selected: object, step: Step, spec: AttentionSpec, device: torch.device, exact: bool) -> torch.Tensor:
     """The caller's own blocks, as int32 `[requests, 1 or kv_heads, count]`. Unless `exact`, there may be spare rows."""
     assert spec.summary is not None
-    blocks, requests = (
-        arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], device),
-        len(step.kv_lens),
-    )
+    blocks = arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], device)
+    requests = len(step.kv_lens)
     rows, heads, _ = blocks.shape
     if rows < requests or (exact and rows > requests) or heads not in (1, spec.num_kv_heads):
         raise ValueError(

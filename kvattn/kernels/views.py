@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvattn.checks import is_aligned
 from kvattn.kernels.launch import Stride
 
 Pointer = Any  # a torch.Tensor on the host, a pointer inside a kernel
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
         """An unaligned tensor is copied: that is cheap beside attention, and halves what must be compiled."""
         aligned = x.shape[2] * x.itemsize % 16 == 0
         strides = x.stride()
-        if aligned and (0 in strides or (x.data_ptr() | (strides[0] | strides[1]) * x.itemsize) % 16):
+        if aligned and (0 in strides or not is_aligned(x)):
             x = x.new_empty(x.shape).copy_(x)
             strides = x.stride()
         return cls(x, strides[0], strides[1], x.shape[0], aligned)

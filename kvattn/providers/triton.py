@@ -119,9 +119,10 @@ class TritonProvider(Provider[Work]):
     def store(
         self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
     ) -> None:
-        places = Places(slots, self._given(positions))
-        write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, self._entries(layer, kv))
-        self.summarise(layer, slots)
+        places, entries = Places(slots, self._given(positions)), self._entries(layer, kv)
+        write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, entries)
+        if self._sparse:
+            self._sparse.summarise(layer, entries.cache.k, slots, None)
 
     def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
         if self._sparse:

@@ -54,7 +54,8 @@ def attend(
         scores = (q @ keys.k.mT).mul_(spec.scale).unflatten(2, (-1, rows))  # [batch, kv_heads, group, rows, keys]
         if spec.soft_cap:
             scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-        if slopes is not None and keys.distance is not None:
+        if slopes is not None:
+            assert keys.distance is not None
             scores += slopes.view(per_head) * keys.distance[:, None, None]
         scores.masked_fill_(~keys.visible[:, :, None], -math.inf)
         previous, top = top, scores.amax(-1, keepdim=True).maximum(top)
