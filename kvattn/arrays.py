@@ -50,7 +50,7 @@ def read(name: str, given: object, shape: Sequence[int | str], device: torch.dev
     checks.tensor(name, given, shape, (torch.bool,) if boolean else checks.INTEGERS, None if on_host else device)
     if on_host:
         return Array(given.numpy(), None, given.shape)
-    checked = os.environ.get("KVATTN_CHECK", "0") not in ("", "0") and not _capturing(device)
+    checked = os.environ.get("KVATTN_CHECK", "0") not in ("", "0") and not capturing(device)
     return Array(given.cpu().numpy() if checked else None, given, given.shape)
 
 
@@ -58,7 +58,7 @@ def _on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _capturing(device: torch.device) -> bool:
+def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
+from kvattn.arrays import capturing
 from kvattn.providers import choose
 from kvattn.providers.base import Provider
 from kvattn.spec import AttentionSpec
@@ -36,10 +37,6 @@ def provider_for(spec: AttentionSpec, page_size: int, device: torch.device) -> P
         if not capturing(device):  # constants made during a capture hold nothing until it is replayed
             _PROVIDERS[key] = provider
     return provider
-
-
-def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from kvattn.arrays import capturing
 from kvattn.cache.paged import Layer
 from kvattn.metadata import AttentionMetadata
 from kvattn.providers.base import Call, Provider
@@ -200,7 +201,7 @@ class FlashInferProvider(Provider[Work]):
         return torch.empty(4 * rows * (spec.value_dim + 1) + 4096, dtype=torch.uint8, device=self.device)
 
     def _refuse_capture(self) -> None:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if capturing(self.device):
             _refuse("it plans on the host, so a CUDA graph cannot capture it")
 
 

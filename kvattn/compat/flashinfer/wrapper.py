@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from kvattn import checks
+from kvattn.arrays import capturing
 from kvattn.cache.paged import Layer
 from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
@@ -177,7 +178,7 @@ class Wrapper:
         lse, sinks = _read_lse(extras, q), _read_sinks(extras.sinks, rules, q)
 
         planned = self._planned.get(rules) or self._plan_also(form, rules)
-        if self._graph and route.capturing(self.device):
+        if self._graph and capturing(self.device):
             self._graph.note_capture(settings, layer.keys.shape[0])
         logs = planned.attend(q, layer, out, scale, lse=lse is not None, sinks=sinks)
         if gain != 1:
@@ -193,7 +194,7 @@ class Wrapper:
         return self._settings
 
     def _plan_also(self, form: Form, rules: Rules) -> Attention:
-        if route.capturing(self.device):
+        if capturing(self.device):
             raise ValueError(f"{rules} are not the plan's, so run with them once before capturing a CUDA graph")
         planned = Attention(form, rules, self.device, self._graph.limits if self._graph else None)
         planned.plan(self._batch)
