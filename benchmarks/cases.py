@@ -14,10 +14,28 @@ DTYPE = torch.bfloat16
 
 
 @dataclass(frozen=True)
+class Shape:
+    """A model's attention, and how its cache is stored."""
+
+    heads: tuple[int, int, int] = (Q_HEADS, KV_HEADS, HEAD_DIM)
+    page_size: int = PAGE_SIZE
+    dtype: torch.dtype = DTYPE
+    fp8: bool = False
+    window: int | None = None
+    sinks: bool = False
+    soft_cap: float | None = None
+    packed: bool = False  # each key is followed by its value, as vLLM stores them
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8 else self.dtype
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     requests: list[tuple[int, int]]  # (new tokens, keys)
-    kv_dtype: torch.dtype = DTYPE
+    shape: Shape = Shape()
 
 
 def _skewed(count: int) -> list[tuple[int, int]]:
@@ -33,7 +51,7 @@ CASES = [
     Case("decode 64x4k", [(1, 4096)] * 64),
     Case("decode 256x1k", [(1, 1024)] * 256),
     Case("decode skewed 64", _skewed(64)),
-    Case("decode fp8 64x4k", [(1, 4096)] * 64, torch.float8_e4m3fn),
+    Case("decode fp8 64x4k", [(1, 4096)] * 64, Shape(fp8=True)),
     Case("verify 32x4k q4", [(4, 4096)] * 32),
     Case("prefill 16x1k", [(1024, 1024)] * 16),
     Case("prefill 4x4k", [(4096, 4096)] * 4),
@@ -42,21 +60,45 @@ CASES = [
     Case("mixed 1k of 8k + 127x4k", [(1, 4096)] * 127 + [(1024, 8192)]),
 ]
 
+_SHAPES = {
+    "28/4 x 128": Shape((28, 4, 128)),
+    "64/8 x 64, window 128, sinks": Shape((64, 8, 64), window=128, sinks=True),
+    "16/8 x 256, soft cap": Shape((16, 8, 256), soft_cap=50.0),
+    "32/32 x 128": Shape((32, 32, 128)),
+    "8/1 x 128": Shape((8, 1, 128)),
+    "pages of 64": Shape(page_size=64),
+    "pages of 256": Shape(page_size=256),
+    "fp16": Shape(dtype=torch.float16),
+    "K and V packed": Shape(packed=True),
+}
+OTHER_SHAPES = [
+    Case(f"{work}, {name}", requests, shape)
+    for work, requests in (("decode 32x8k", [(1, 8192)] * 32), ("prefill 4x4k", [(4096, 4096)] * 4))
+    for name, shape in _SHAPES.items()
+]
+
 
 class Workload:
     """Random data in shuffled pages, in enough layers that the L2 cache cannot hold them."""
 
     def __init__(self, case: Case) -> None:
-        self.case = case
+        self.case, self.shape = case, case.shape
+        (q_heads, kv_heads, dim), page_size, dtype = case.shape.heads, case.shape.page_size, case.shape.dtype
         self.q_lens, self.kv_lens = map(list, zip(*case.requests, strict=True))
         self.query_start = [0, *accumulate(self.q_lens)]
-        self.page_counts = [-(-length // PAGE_SIZE) for length in self.kv_lens]
+        self.page_counts = [-(-length // page_size) for length in self.kv_lens]
         self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
         self.table = torch.nn.utils.rnn.pad_sequence(self.page_ids.split(self.page_counts), batch_first=True)
-        self.q = torch.randn(self.query_start[-1], Q_HEADS, HEAD_DIM, dtype=DTYPE, device="cuda")
-        shape = (2, len(self.page_ids), PAGE_SIZE, KV_HEADS, HEAD_DIM)
-        count = min(max(math.ceil(5e8 / (math.prod(shape) * case.kv_dtype.itemsize)), 4), 32)
-        self.layers = [torch.randn(shape, dtype=DTYPE, device="cuda").to(case.kv_dtype).unbind() for _ in range(count)]
+        self.q = torch.randn(self.query_start[-1], q_heads, dim, dtype=dtype, device="cuda")
+        self.sinks = torch.randn(q_heads, dtype=dtype, device="cuda").float() if case.shape.sinks else None
+
+        pages, axis = [len(self.page_ids), page_size, kv_heads, dim], 3 if case.shape.packed else 0
+        pages.insert(axis, 2)
+        keys_read = sum(min(keys, new + (case.shape.window or keys)) for new, keys in case.requests)
+        count = min(max(math.ceil(5e8 / (keys_read * 2 * kv_heads * dim * case.shape.kv_dtype.itemsize)), 4), 32)
+        self.layers = [
+            torch.randn(pages, dtype=dtype, device="cuda").to(case.shape.kv_dtype).unbind(axis) for _ in range(count)
+        ]
 
     @property
     def decodes_only(self) -> bool:
@@ -75,6 +117,12 @@ class Workload:
     def _row(self, row: int) -> torch.Tensor:
         request = next(index for index, end in enumerate(self.query_start[1:]) if row < end)
         visible = self.kv_lens[request] - (self.query_start[request + 1] - 1 - row)
-        k, v = (pages[self.table[request].long()].flatten(0, 1)[:visible].float() for pages in self.layers[0])
-        scores = torch.einsum("hgd,khd->hgk", self.q[row].float().view(KV_HEADS, -1, HEAD_DIM), k)
-        return torch.einsum("hgk,khd->hgd", (scores * HEAD_DIM**-0.5).softmax(-1), v).flatten(0, 1)
+        seen = slice(max(visible - (self.shape.window or visible), 0), visible)
+        k, v = (pages[self.table[request].long()].flatten(0, 1)[seen].float() for pages in self.layers[0])
+        _, kv_heads, dim = self.shape.heads
+        scores = torch.einsum("hgd,khd->hgk", self.q[row].float().view(kv_heads, -1, dim), k) * dim**-0.5
+        if cap := self.shape.soft_cap:
+            scores = cap * (scores / cap).tanh()
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.view(kv_heads, -1, 1)], -1)
+        return torch.einsum("hgk,khd->hgd", scores.softmax(-1)[..., : len(v)], v).flatten(0, 1)

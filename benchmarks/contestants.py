@@ -8,12 +8,11 @@ from types import ModuleType
 
 import torch
 
-from benchmarks.cases import DTYPE, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Workload
+from benchmarks.cases import Shape, Workload
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache
 
 Run = Callable[[int], torch.Tensor]
 Contestant = Callable[[Workload], Run | None]  # None where it does not take the case
-_SHAPE = (Q_HEADS, KV_HEADS, HEAD_DIM)
 
 
 def _int32(values: list[int], device: str = "cpu") -> torch.Tensor:
@@ -27,16 +26,32 @@ def device_metadata(work: Workload) -> AttentionMetadata:
 
 
 def kvattn(work: Workload, provider: str = "auto", **options: object) -> Run:
-    spec = AttentionSpec(*_SHAPE, DTYPE, kv_dtype=work.case.kv_dtype, **options)
+    shape = work.shape
+    spec = AttentionSpec(
+        *shape.heads, shape.dtype, kv_dtype=shape.kv_dtype, window=shape.window, soft_cap=shape.soft_cap, **options
+    )
     backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)), provider)
     plan = backend.plan(device_metadata(work))
-    return lambda layer: backend.attend(layer, work.q, plan)
+    return lambda layer: backend.attend(layer, work.q, plan, sinks=work.sinks)
+
+
+def _window_left(shape: Shape) -> int:
+    return -1 if shape.window is None else shape.window - 1
+
+
+def _window_size(shape: Shape) -> tuple[int, int]:
+    return (-1, -1) if shape.window is None else (shape.window - 1, 0)
 
 
 def flash_attention_3_plan(work: Workload, step: AttentionMetadata) -> torch.Tensor:
-    sizes = len(work.kv_lens), step.max_query_len, step.max_kv_len, *_SHAPE
+    shape = work.shape
     return _vllm_flash_attn().get_scheduler_metadata(
-        *sizes, step.kv_lens, work.case.kv_dtype, page_size=PAGE_SIZE, cu_seqlens_q=step.query_start, causal=True
+        *(len(work.kv_lens), step.max_query_len, step.max_kv_len, *shape.heads, step.kv_lens, shape.kv_dtype),
+        page_size=shape.page_size,
+        cu_seqlens_q=step.query_start,
+        causal=True,
+        window_size=_window_size(shape),
+        has_softcap=shape.soft_cap is not None,
     )
 
 
@@ -47,7 +62,7 @@ def _vllm_flash_attn() -> ModuleType:
 
 def flash_attention_3(work: Workload) -> Run:
     """As vLLM ships and calls it."""
-    step, requests, kv_dtype = device_metadata(work), len(work.kv_lens), work.case.kv_dtype
+    step, shape = device_metadata(work), work.shape
     attend = partial(
         _vllm_flash_attn().flash_attn_varlen_func,
         cu_seqlens_q=step.query_start,
@@ -58,11 +73,14 @@ def flash_attention_3(work: Workload) -> Run:
         scheduler_metadata=flash_attention_3_plan(work, step),
         fa_version=3,
         causal=True,
+        window_size=_window_size(shape),
+        softcap=shape.soft_cap or 0.0,
+        s_aux=None if work.sinks is None else work.sinks.to(shape.dtype),
     )
-    if kv_dtype != DTYPE:
-        ones = torch.ones(requests, KV_HEADS, device="cuda")
+    if shape.fp8:
+        ones = torch.ones(len(work.kv_lens), shape.heads[1], device="cuda")
         attend = partial(attend, q_descale=ones, k_descale=ones, v_descale=ones)
-    q = work.q.to(kv_dtype)
+    q = work.q.to(shape.kv_dtype)
     return lambda layer: attend(q, *work.layers[layer])
 
 
@@ -72,50 +90,60 @@ def workspace() -> torch.Tensor:
 
 def page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """FlashInfer's form of a block table: where each request's pages start, the pages, and each last page's fill."""
-    fills = [(length - 1) % PAGE_SIZE + 1 for length in work.kv_lens]
+    fills = [(length - 1) % work.shape.page_size + 1 for length in work.kv_lens]
     return _int32([0, *accumulate(work.page_counts)]), work.page_ids, _int32(fills)
+
+
+def _plan_options(shape: Shape) -> dict[str, object]:
+    return {"q_data_type": shape.dtype, "kv_data_type": shape.kv_dtype, "logits_soft_cap": shape.soft_cap}
 
 
 def flashinfer_decode(work: Workload, tensor_cores: bool) -> Run | None:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
-    if not work.decodes_only:
+    shape = work.shape
+    if not work.decodes_only or shape.sinks:
         return None
     wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=tensor_cores, backend="fa2")
-    wrapper.plan(*page_lists(work), *_SHAPE, PAGE_SIZE, q_data_type=DTYPE, kv_data_type=work.case.kv_dtype)
+    options = _plan_options(shape)
+    wrapper.plan(*page_lists(work), *shape.heads, shape.page_size, window_left=_window_left(shape), **options)
     return lambda layer: wrapper.run(work.q, work.layers[layer])
 
 
 def flashinfer_prefill(work: Workload, backend: str) -> Run | None:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-    if work.case.kv_dtype != DTYPE or (backend == "fa2" and work.decodes_only):  # that is fi-decode-tc's kernel
+    shape = work.shape
+    if shape.fp8 or shape.sinks or (backend == "fa2" and work.decodes_only):  # that is fi-decode-tc's kernel
         return None
     wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace(), backend=backend)
-    wrapper.plan(_int32(work.query_start), *page_lists(work), *_SHAPE, PAGE_SIZE, causal=True, q_data_type=DTYPE)
+    sizes = _int32(work.query_start), *page_lists(work), *shape.heads, shape.page_size
+    wrapper.plan(*sizes, causal=True, window_left=_window_left(shape), **_plan_options(shape))
     return lambda layer: wrapper.run(work.q, work.layers[layer])
 
 
 def flashinfer_holistic(work: Workload) -> Run | None:
     from flashinfer import BatchAttention
 
-    if work.case.kv_dtype != DTYPE:
+    shape = work.shape
+    if shape.fp8 or shape.sinks or shape.window:
         return None
     wrapper, (page_start, pages, _) = BatchAttention(), page_lists(work)
-    wrapper.plan(
-        _int32(work.query_start), page_start, pages, _int32(work.kv_lens), *_SHAPE, HEAD_DIM, PAGE_SIZE, causal=True
-    )
-    return lambda layer: wrapper.run(work.q, work.layers[layer])[0]
+    sizes = _int32(work.query_start), page_start, pages, _int32(work.kv_lens), *shape.heads, shape.heads[2]
+    wrapper.plan(*sizes, shape.page_size, causal=True, **_plan_options(shape))
+    return lambda layer: wrapper.run(work.q, work.layers[layer], logits_soft_cap=shape.soft_cap or 0.0)[0]
 
 
 def flashinfer_xqa(work: Workload) -> Run | None:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    if not work.decodes_only:
+    shape = work.shape
+    if not work.decodes_only or shape.soft_cap or shape.page_size > 128:
         return None
     table = torch.nn.functional.pad(work.table, (0, -work.table.shape[1] % 16))
-    rest = workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), HEAD_DIM**-0.5
-    return lambda layer: xqa_batch_decode_with_kv_cache(work.q, work.layers[layer], *rest)
+    rest = workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), shape.heads[2] ** -0.5
+    options = {"window_left": _window_left(shape), "sinks": work.sinks}
+    return lambda layer: xqa_batch_decode_with_kv_cache(work.q, work.layers[layer], *rest, **options)
 
 
 OURS: dict[str, Contestant] = {

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.cases import CASES, Case, Workload
+from benchmarks.cases import CASES, OTHER_SHAPES, Case, Workload
 from benchmarks.contestants import OURS, PEERS, missing
 from benchmarks.timing import microseconds_per_layer
 
@@ -20,8 +20,15 @@ PEER_WORST_ERROR = 0.1  # some peers round queries to fp8; past this they comput
 
 def measure(case: Case, ours: list[str], peers: list[str]) -> report.Row:
     work = Workload(case)
-    runs = {name: run for name in (*ours, *peers) if (run := (OURS | PEERS)[name](work))}
-    errors = {name: work.error(run(0)) for name, run in runs.items()}
+    runs, errors = {}, {}
+    for name in (*ours, *peers):
+        try:
+            if run := (OURS | PEERS)[name](work):
+                errors[name], runs[name] = work.error(run(0)), run
+        except (RuntimeError, ValueError) as error:  # a peer has no kernel for some shapes
+            if name in ours:
+                raise
+            tqdm.write(f"{case.name}: {name} is left out: {str(error).strip().splitlines()[0]}")
     times = microseconds_per_layer(runs, len(work.layers))
     sound = [name for name in peers if name in runs and errors[name] <= PEER_WORST_ERROR]
     for name in sorted(runs.keys() - {*sound, *ours}):
@@ -31,12 +38,13 @@ def measure(case: Case, ours: list[str], peers: list[str]) -> report.Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scoreboard", description=__doc__)
+    parser.add_argument("--other-shapes", action="store_true", help="run other models' heads, pages and options")
     parser.add_argument("--cases", default="", help="run only the cases whose name contains this")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), help="default: all that are installed")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the table and the chart")
     args = parser.parse_args()
     report.need_gpu()
-    if not (cases := [case for case in CASES if args.cases in case.name]):
+    if not (cases := [case for case in (OTHER_SHAPES if args.other_shapes else CASES) if args.cases in case.name]):
         sys.exit(f"error: no case's name contains {args.cases!r}")
     peers = list(PEERS) if args.peers is None else args.peers
     for peer in filter(missing, peers):
