@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from kvattn import checks
 
 _NUMPY = {torch.int32: np.int32, torch.int64: np.int64, torch.bool: np.bool_}
-_INT32 = np.iinfo(np.int32)
+_INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
+_HOST = torch.device("cpu")
 
 
 class Array(NamedTuple):
@@ -22,24 +23,42 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
 
     def on(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        """Host values are copied. A device tensor is borrowed if it has `dtype` and dense rows."""
-        if (tensor := self.resident) is not None:
-            if tensor.dtype != dtype:
-                # Saturating keeps a wild int64 value out of range, where wrapping might not.
-                tensor = (tensor.clamp(_INT32.min, _INT32.max) if dtype == torch.int32 else tensor).to(dtype)
-            return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-        assert self.host is not None
-        values = self.host
-        if dtype == torch.int32 and values.dtype != np.int32:
-            values = np.maximum(np.minimum(values, _INT32.max), _INT32.min)
-        if device.type != "cuda":
-            return torch.from_numpy(np.array(values, _NUMPY[dtype], order="C")).to(device)
-        if torch.cuda.is_current_stream_capturing():
-            raise ValueError("metadata that a CUDA graph captures must be on the device, got some on the host")
-        # torch keeps a pinned buffer out of reuse until the copy from it has run.
-        staged = torch.empty(self.shape, dtype=dtype, device="cpu", pin_memory=True)
-        staged.numpy()[...] = values
-        return staged.to(device, non_blocking=True)
+        """`upload` for one array."""
+        return upload(device, (self, dtype))[0]
+
+
+def upload(device: torch.device, *wanted: tuple[Array | None, torch.dtype]) -> list[Any]:
+    """Each array as a tensor of its dtype on the device, or None for None.
+
+    A device tensor is borrowed if it has that dtype and dense rows. Host values are copied, all in one transfer,
+    each to a 16-byte boundary. Narrowing to int32 saturates, which keeps a wild value out of range.
+    """
+    tensors: list[torch.Tensor | None] = [None] * len(wanted)
+    staged, size = [], 0
+    for index, (array, dtype) in enumerate(wanted):
+        if array is None:
+            continue
+        if array.resident is not None:
+            tensors[index] = _borrow(array.resident, dtype)
+        elif array.host is not None:
+            staged.append((index, array.host, dtype, size))
+            size += -(-array.host.size * dtype.itemsize // 16) * 16
+    if staged:
+        buffer = _staging_buffer(size, device)
+        memory = buffer.numpy()
+        for _, values, dtype, offset in staged:
+            target: NDArray[Any] = np.ndarray(values.shape, _NUMPY[dtype], memory, offset)
+            target[...] = _saturate(values) if values.itemsize > dtype.itemsize else values
+        buffer = buffer.to(device, non_blocking=True)
+        for index, values, dtype, offset in staged:
+            typed = buffer if dtype == torch.int32 else buffer.view(dtype)
+            tensors[index] = typed.as_strided(values.shape, _dense_strides(values.shape), offset // dtype.itemsize)
+    return tensors
+
+
+def extent(values: NDArray[Any]) -> tuple[int, int]:
+    """The lowest and highest of some integers, or (0, -1) of none. `min` and `max` take three times as long on few."""
+    return (values.item(values.argmin()), values.item(values.argmax())) if values.size else (0, -1)
 
 
 def read(name: str, given: object, shape: Sequence[int | str], device: torch.device, *, boolean: bool = False) -> Array:
@@ -49,7 +68,8 @@ def read(name: str, given: object, shape: Sequence[int | str], device: torch.dev
     on_host = _on_host(given)
     checks.tensor(name, given, shape, (torch.bool,) if boolean else checks.INTEGERS, None if on_host else device)
     if on_host:
-        return Array(given.numpy(), None, given.shape)
+        values = given.numpy()
+        return Array(values, None, values.shape)
     checked = os.environ.get("KVATTN_CHECK", "0") not in ("", "0") and not capturing(device)
     return Array(given.cpu().numpy() if checked else None, given, given.shape)
 
@@ -60,6 +80,32 @@ def _on_host(tensor: torch.Tensor) -> bool:
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _borrow(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype != dtype:
+        tensor = (tensor.clamp(_INT32_MIN, _INT32_MAX) if dtype == torch.int32 else tensor).to(dtype)
+    return tensor if tensor.stride()[-1] == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _staging_buffer(size: int, device: torch.device) -> torch.Tensor:
+    """`size` bytes as int32, the dtype of most arrays. torch reuses no pinned buffer until the copy from it has run."""
+    pinned = device.type == "cuda"
+    if pinned and torch.cuda.is_current_stream_capturing():
+        raise ValueError("metadata that a CUDA graph captures must be on the device, got some on the host")
+    return torch.empty(size // 4, dtype=torch.int32, device=_HOST, pin_memory=pinned)
+
+
+def _saturate(values: NDArray[Any]) -> NDArray[Any]:
+    low, high = extent(values)
+    return values if low >= _INT32_MIN and high <= _INT32_MAX else values.clip(_INT32_MIN, _INT32_MAX)
+
+
+def _dense_strides(shape: tuple[int, ...]) -> list[int]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * (size or 1))
+    return strides
 
 
 def _from_lists(name: str, given: object, shape: Sequence[int | str], boolean: bool) -> NDArray[Any]:

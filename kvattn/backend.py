@@ -250,7 +250,7 @@ class AttentionBackend(Handled):
         if self.spec.rotary and (places is None or places.shape[0] < count):
             raise ValueError(f"rotary needs positions for {count} tokens, got {places and places.shape[0]}")
         _check_pages(pages_for_slots(slots, self.page_size), cache)
-        on_device = slots.on(self.device, torch.int64), places and places.on(self.device, torch.int64)
+        on_device = arrays.upload(self.device, (slots, torch.int64), (places, torch.int64))
         return self._provider.store(stored, (k, v), *on_device)
 
     def warm_up(

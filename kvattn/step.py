@@ -14,6 +14,7 @@ from kvattn.spec import AttentionSpec
 
 UNBOUNDED = 2 * checks.MAX_CONTEXT  # further than any key can be from any row
 DERIVED = -1  # as a count of slots or positions: none were given
+_UNSIGNED = {4: np.uint32, 8: np.uint64}
 
 
 class Limits(NamedTuple):
@@ -37,8 +38,9 @@ class Lengths(NamedTuple):
     def of(cls, query_start: NDArray[Any], kv_lens: NDArray[Any]) -> "Lengths":
         query_start, kv_lens = query_start.astype(np.int64), kv_lens.astype(np.int64)
         q_lens = query_start[1:] - query_start[:-1]
-        overfull = (kv_lens > 0) & (kv_lens < q_lens)
-        return cls(query_start, q_lens, kv_lens, int(overfull.argmax()) if overfull.any() else None)
+        (short,) = (kv_lens < q_lens).nonzero()
+        overfull = short[kv_lens[short] > 0] if short.size else short
+        return cls(query_start, q_lens, kv_lens, overfull.item(0) if overfull.size else None)
 
 
 @dataclass(slots=True)
@@ -100,27 +102,38 @@ def make_step(
 
     lengths, pages_needed = None, pages_for_slots(slots, page_size)
     if query_start.host is not None:
-        _check_query_start(query_start.host, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
+        if kv_lens.host is not None:
+            lengths = Lengths.of(query_start.host, kv_lens.host)
+        q_lens = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
+        _check_query_start(query_start.host, q_lens, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
         _check_token_arrays(query_start.host, slots, positions, mask)
     if mask:
         _check_mask_width(mask, metadata.max_query_len, query_start.host)
     if kv_lens.host is not None:
-        _check_range("kv_lens", kv_lens.host, max_kv_len, "max_kv_len")
-        _check_range("kv_lens", kv_lens.host, table.shape[1] * page_size, "what block_table's width holds")
+        bounds = {"max_kv_len": max_kv_len, "what block_table's width holds": table.shape[1] * page_size}
         if spec.rotary and positions is None:
-            _check_range("kv_lens", kv_lens.host, spec.rotary.max_positions, "rotary.max_positions")
-        if query_start.host is not None:
-            lengths = Lengths.of(query_start.host, kv_lens.host)
-            if table.host is not None:
-                pages_needed = max(pages_needed, _pages_in_use(table.host, lengths, left, page_size))
+            bounds["rotary.max_positions"] = spec.rotary.max_positions
+        _check_range("kv_lens", kv_lens.host, bounds)
+    if lengths and table.host is not None:
+        pages_needed = max(pages_needed, _pages_in_use(table.host, lengths, left, page_size))
 
+    tensors = arrays.upload(
+        device,
+        (query_start, torch.int32),
+        (kv_lens, torch.int32),
+        (table, torch.int32),
+        (slots, torch.int64),
+        (positions, torch.int64),
+        (mask, torch.bool),
+        (force_dense if spec.summary else None, torch.bool),
+    )
     return Step(
-        query_start=query_start.on(device, torch.int32),
-        kv_lens=kv_lens.on(device, torch.int32),
-        block_table=table.on(device, torch.int32),
-        slots=slots and slots.on(device, torch.int64),
-        positions=positions and positions.on(device, torch.int64),
-        mask=mask and mask.on(device, torch.bool),
+        query_start=tensors[0],
+        kv_lens=tensors[1],
+        block_table=tensors[2],
+        slots=tensors[3],
+        positions=tensors[4],
+        mask=tensors[5],
         slot_count=slots.shape[0] if slots else DERIVED,
         position_count=positions.shape[0] if positions else DERIVED,
         mask_shape=(mask.shape[0], mask.shape[1]) if mask else (0, 0),
@@ -130,7 +143,7 @@ def make_step(
         max_kv_len=min(max_kv_len, table.shape[1] * page_size),
         lengths=lengths,
         pages_needed=pages_needed,
-        force_dense=force_dense.on(device, torch.bool) if force_dense and spec.summary else None,
+        force_dense=tensors[6],
     )
 
 
@@ -145,7 +158,7 @@ def read_tokens(
         raise ValueError("positions affects only rotary, and spec.rotary is None")
     places = arrays.read("positions", positions, ["tokens"], device)
     if places.host is not None:
-        _check_range("positions", places.host, spec.rotary.max_positions - 1, "rotary.max_positions - 1")
+        _check_range("positions", places.host, {"rotary.max_positions - 1": spec.rotary.max_positions - 1})
     return slots, places
 
 
@@ -173,23 +186,29 @@ def read_selected(selected: object, step: Step, spec: AttentionSpec, device: tor
 
 def pages_for_slots(slots: Array | None, page_size: int) -> int:
     """The smallest cache that has all of these slots, as far as the host can see."""
-    return 0 if slots is None or slots.host is None else int(slots.host.max(initial=-1)) // page_size + 1
+    return 0 if slots is None or slots.host is None else max(arrays.extent(slots.host)[1], -1) // page_size + 1
 
 
-def _check_range(name: str, values: NDArray[Any], high: int, source: str) -> None:
-    if values.size and (values.min() < 0 or int(values.max()) > high):
-        index = next(index for index, value in enumerate(values.tolist()) if not 0 <= value <= high)
-        raise ValueError(f"{name}[{index}] must be from 0 to {high} ({source}), got {values[index]}")
+def _check_range(name: str, values: NDArray[Any], bounds: dict[str, int]) -> None:
+    """`bounds` holds each upper bound under the name of its source."""
+    lowest, highest = arrays.extent(values)
+    for source, high in bounds.items():
+        if lowest < 0 or highest > high:
+            index = next(index for index, value in enumerate(values.tolist()) if not 0 <= value <= high)
+            raise ValueError(f"{name}[{index}] must be from 0 to {high} ({source}), got {values[index]}")
 
 
-def _check_query_start(starts: NDArray[Any], max_query_len: int, max_tokens: int) -> None:
-    if starts[0] != 0:
+def _check_query_start(starts: NDArray[Any], q_lens: NDArray[np.int64], max_query_len: int, max_tokens: int) -> None:
+    if starts.item(0) != 0:
         raise ValueError(f"query_start must begin with 0, got {starts[0]}")
+    shortest, longest = arrays.extent(q_lens)  # no difference that wrapped around can pass this
+    if shortest >= 0 and longest <= max_query_len and starts.item(-1) <= max_tokens:
+        return
     if (falls := starts[1:] < starts[:-1]).any():
         index = int(falls.argmax())
         raise ValueError(f"query_start must not decrease, got {starts[index]} then {starts[index + 1]}")
     checks.integer("the number of tokens, query_start[-1],", int(starts[-1]), 0, max_tokens)
-    _check_range("query_start's lengths", starts[1:] - starts[:-1], max_query_len, "max_query_len")
+    _check_range("query_start's lengths", q_lens, {"max_query_len": max_query_len})
 
 
 def _check_token_arrays(starts: NDArray[Any], slots: Array | None, positions: Array | None, mask: Array | None) -> None:
@@ -208,16 +227,29 @@ def _check_mask_width(mask: Array, max_query_len: int | None, starts: NDArray[An
 
 def _pages_in_use(table: NDArray[Any], lengths: Lengths, left: int, page_size: int) -> int:
     """One more than the highest page id that the step reads or writes. Refuses a negative one."""
-    columns = np.arange(-(-int(lengths.kv_lens.max(initial=0)) // page_size), dtype=np.int32)
-    ends = np.where(lengths.q_lens > 0, -(-lengths.kv_lens // page_size), 0)
-    used = columns < ends.astype(np.int32)[:, None]
+    # Read as unsigned, a negative id is higher than any other, so one maximum finds both.
+    ids, width = table.ravel().view(_UNSIGNED[table.itemsize]), table.shape[1]
+    if ids.size:  # the table's highest entry is the answer if it is in use, as it is wherever padding is zeros
+        request, column = divmod(int(ids.argmax()), width)
+        q_len, kv_len, page = lengths.q_lens.item(request), lengths.kv_lens.item(request), table.item(request, column)
+        if page >= 0 and q_len and (kv_len - q_len - left) // page_size <= column < -(-kv_len // page_size):
+            return page + 1
+
+    (requests,) = (lengths.q_lens * lengths.kv_lens).nonzero()
+    if not requests.size:
+        return 0
+    # A request uses one run of `ids`. These are the runs' edges: start, end, start, end, and so on.
+    kv_lens, edges = lengths.kv_lens[requests], (requests * width).repeat(2)
+    edges[1::2] += (kv_lens + (page_size - 1)) // page_size
     if left != UNBOUNDED:
-        used &= columns >= ((lengths.kv_lens - lengths.q_lens - left) // page_size)[:, None]
-    pages = table[:, : len(columns)] * used
-    if pages.min(initial=0) < 0:
-        request, column = np.argwhere(pages < 0)[0]
-        raise ValueError(
-            f"block_table[{request}][{column}] must be a page id, since kv_lens[{request}] is "
-            f"{lengths.kv_lens[request]}, got {table[request, column]}"
-        )
-    return int(pages.max()) + 1 if used.any() else 0
+        edges[::2] += np.maximum(kv_lens - lengths.q_lens[requests] - left, 0) // page_size
+    highest = np.maximum.reduceat(ids[: edges.item(-1)], edges[:-1])[::2].view(table.dtype)
+    low, high = arrays.extent(highest)
+    if low >= 0:
+        return high + 1
+    start = edges[::2][(highest < 0).argmax()]
+    request, column = divmod(start + (table.ravel()[start:] < 0).argmax(), width)
+    raise ValueError(
+        f"block_table[{request}][{column}] must be a page id, since kv_lens[{request}] is "
+        f"{lengths.kv_lens[request]}, got {table[request, column]}"
+    )
