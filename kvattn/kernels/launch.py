@@ -8,7 +8,7 @@ microseconds finding out. Here the signature follows from the arguments' types a
 - Anything else (None, a bool, a frozen dataclass) is a compile-time constant.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
@@ -23,8 +23,11 @@ from kvattn.kernels.gpu import Gpu
 Stride = Annotated[int, "in elements"]
 Grid = tuple[int, int, int]
 _Path = tuple[int, ...]
+_Matcher = Callable[[tuple[Any, ...]], bool]
 
-_COMPILED: dict[Hashable, Any] = {}
+# For each kernel, GPU and options: what has been compiled, each behind the test of the arguments that it takes.
+_COMPILED: dict[Hashable, tuple[tuple[_Matcher, Any], ...]] = {}
+_FRONT = 4  # a match this far back moves to the front. The few that a model alternates between then stay put.
 _RUNTIME = triton.knobs.runtime
 
 
@@ -64,10 +67,20 @@ def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> N
 
         interpreter.run(kernel, grid, args)
         return
-    key = (kernel.fn, gpu.arch, gpu.index, options, _kinds(args))
-    if (compiled := _COMPILED.get(key)) is None:
-        compiled = _COMPILED[key] = _compile(kernel, gpu, options, args)
-    _start(compiled, gpu, grid, args)
+    _start(_find(kernel, gpu, options, args), gpu, grid, args)
+
+
+def _find(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> Any:
+    key = (kernel.fn, gpu.arch, gpu.index, options)
+    known = _COMPILED.get(key, ())
+    for index, (matches, compiled) in enumerate(known):
+        if matches(args):
+            if index >= _FRONT:
+                _COMPILED[key] = (known[index], *known[:index], *known[index + 1 :])
+            return compiled
+    compiled = _compile(kernel, gpu, options, args)
+    _COMPILED[key] = ((_matcher(args), compiled), *_COMPILED.get(key, ()))
+    return compiled
 
 
 def _start(compiled: Any, gpu: Gpu, grid: Grid, args: tuple[Any, ...]) -> None:
@@ -85,28 +98,67 @@ def _profiling() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
+def _flatten(args: tuple[Any, ...]) -> list[Any]:
+    """The arguments, then the fields of those that are tuples, and so on."""
+    flat = list(args)
+    for arg in flat:
+        if isinstance(arg, tuple):
+            flat += arg
+    return flat
+
+
+def _kind(arg: Any) -> Hashable:
+    if type(arg) is int:
+        return "i32" if arg < 2**31 else "i64"
+    if type(arg) is float:
+        return "fp32"
+    if isinstance(arg, tuple):
+        return type(arg)
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype
+    return arg.kind if isinstance(arg, Descriptor) else arg
+
+
 def _kinds(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that `_compile` reads from the arguments. It runs on every launch, so common types come first."""
-    kinds: list[Any] = []
-    pending = list(args)
-    for arg in pending:
-        kind = type(arg)
-        if kind is int:
-            kinds.append("i32" if arg < 2**31 else "i64")
-        elif kind is torch.Tensor:
-            kinds.append(arg.dtype)
-        elif arg is None or kind is bool:
-            kinds.append(arg)
-        elif isinstance(arg, tuple):
-            kinds.append(kind)
-            pending += arg
-        elif kind is float:
-            kinds.append("fp32")
-        elif issubclass(kind, torch.Tensor):
-            kinds.append(arg.dtype)
-        else:
-            kinds.append(arg.kind if isinstance(arg, Descriptor) else arg)
-    return tuple(kinds)
+    """All that `_compile` reads from the arguments."""
+    return tuple(map(_kind, _flatten(args)))
+
+
+def _matcher(args: tuple[Any, ...]) -> _Matcher:
+    """A test of whether other arguments have the same `_kinds` as these.
+
+    A launch has some fifty fields, and a loop over them would be most of a call's host time. So the test is written
+    out, a line for each: `x3` is the fourth of the flattened arguments, and `k3` is the kind that it must have.
+    """
+
+    def unpack(source: str, first: int, count: int) -> str:
+        return f"[{', '.join(f'x{index}' for index in range(first, first + count))}] = {source}"
+
+    lines, named = [unpack("args", 0, len(args))], len(args)
+    for index, arg in enumerate(_flatten(args)):
+        lines.append(f"if not ({_condition(arg).format(x=f'x{index}', kind=f'k{index}')}): return False")
+        if isinstance(arg, tuple):
+            lines.append(unpack(f"x{index}", named, len(arg)))
+            named += len(arg)
+    scope: dict[str, Any] = {f"k{index}": kind for index, kind in enumerate(_kinds(args))}
+    scope |= {"Tensor": torch.Tensor, "Descriptor": Descriptor}
+    exec("\n    ".join(["def matches(args):", *lines, "return True"]), scope)
+    return scope["matches"]
+
+
+def _condition(arg: Any) -> str:
+    """Source for `_kind(x) == kind`, where `kind` is this argument's."""
+    if type(arg) is int:
+        return "type({x}) is int and {x} < 2**31" if arg < 2**31 else "type({x}) is int and {x} >= 2**31"
+    if type(arg) is float:
+        return "type({x}) is float"
+    if isinstance(arg, tuple):
+        return "type({x}) is {kind}"
+    if isinstance(arg, torch.Tensor):
+        return "isinstance({x}, Tensor) and {x}.dtype is {kind}"
+    if isinstance(arg, Descriptor):
+        return "isinstance({x}, Descriptor) and {x}.kind == {kind}"
+    return "{x} is {kind} or type({x}) is type({kind}) and {x} == {kind}"
 
 
 def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> Any:
@@ -115,7 +167,7 @@ def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> 
 
     def describe(arg: Any, path: _Path) -> Any:
         if type(arg) in (int, float):
-            return _kinds((arg,))[0]
+            return _kind(arg)
         if isinstance(arg, (torch.Tensor, Descriptor)):
             return mangle_type(arg.typed() if isinstance(arg, Descriptor) else arg)  # type: ignore[attr-defined]
         if not isinstance(arg, tuple):
