@@ -1,4 +1,4 @@
-"""The attention backend: checks each call, then hands it to a provider."""
+"""The attention backend: has each call checked, then hands it to a provider."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,15 @@ import torch
 
 from kvattn import arrays, checks, compiled, warm_up
 from kvattn.cache import paged
-from kvattn.cache.paged import Layer, PagedKVCache
+from kvattn.cache.paged import PagedKVCache
+from kvattn.call_checks import CallChecks
 from kvattn.handles import Handled
 from kvattn.metadata import AttentionMetadata, Vector
 from kvattn.plan import Maker, Plan, StaticBuffers
 from kvattn.providers.base import Call, Report
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
-from kvattn.step import DERIVED, Limits, Step, make_step, pages_for_slots, read_selected, read_tokens
+from kvattn.step import Limits, make_step, read_selected
 from kvattn.summary import SummaryDecode, budget_blocks
 
 Tensor = torch.Tensor
@@ -50,7 +51,7 @@ class AttentionBackend(Handled):
         """
         checks.instance("cache", cache, PagedKVCache)
         backend = cls.unbound(spec, page_size=cache.page_size, device=cache.device, provider=provider)
-        paged.check_fits(cache, spec, backend.page_size, backend.device)
+        backend._check.cache(cache)
         paged.add_summaries(cache, spec)
         backend._cache = cache
         return backend
@@ -74,6 +75,7 @@ class AttentionBackend(Handled):
         self.device = checks.device(device)
         self._provider, self._passed_over = choose(provider, spec, self.page_size, self.device)
         self._maker = Maker(spec, self.page_size, self.device, self._provider.name)
+        self._check = CallChecks(self._maker)
 
     @property
     def cache(self) -> PagedKVCache:
@@ -85,12 +87,12 @@ class AttentionBackend(Handled):
         """Prepare one step for every layer, without waiting for the device. `out` is a static plan to refill."""
         buffers = None
         if out is not None:
-            self._check_plan("out", out)
+            self._check.plan("out", out)
             if (buffers := out._buffers) is None:
                 raise ValueError("out must come from static_plan, got a plan from plan")
         step = make_step(metadata, self.spec, self.page_size, self.device, buffers.limits if buffers else None)
         if self._cache is not None:
-            _check_pages(step.pages_needed, self._cache)
+            self._check.pages(step.pages_needed, self._cache)
         if out is None or buffers is None:
             return Plan(self._maker, step, self._provider.plan(step, None))
         out._step = buffers.hold(step)
@@ -207,7 +209,7 @@ class AttentionBackend(Handled):
         """Rebuild the summaries of pages whose keys came from anywhere but `write` and `forward`."""
         block_size = self._need_summary("refresh_summaries").block_size
         cache = self._cache_for(cache)
-        stored, ids = self._layer_of(cache, layer), arrays.read("pages", pages, ["pages"], self.device)
+        stored, ids = self._check.layer(cache, layer), arrays.read("pages", pages, ["pages"], self.device)
         if ids.host is not None and ids.host.size:
             for page in (ids.host.min(), ids.host.max()):
                 checks.integer("a page id", page, 0, cache.num_pages - 1)
@@ -234,22 +236,14 @@ class AttentionBackend(Handled):
         cache = self._cache_for(cache)
         if torch.compiler.is_compiling():
             return compiled.write(self, cache, layer, k, v, plan, slot_mapping, positions)
-        stored = self._layer_of(cache, layer)
-        self._check_kv(k, v, "tokens")
+        stored, rows = self._check.layer(cache, layer), self._check.kv(k, v, None)
         if plan is not None:
             if slot_mapping is not None or positions is not None:
                 raise ValueError("write takes a plan or slot_mapping and positions, got both")
-            step = self._step_for(plan, cache, "k", k, writes=True)
+            step = self._check.step(plan, cache, "k", rows, writes=True)
             self._provider.prepare(step, plan._work, stored, None, (k, v))
             return None
-        slots, places = read_tokens(slot_mapping, positions, self.spec, self.device)
-        if slots is None:
-            raise ValueError("write needs a plan or slot_mapping, got neither")
-        if (count := slots.shape[0]) > k.shape[0]:
-            raise ValueError(f"slot_mapping must have at most k's {len(k)} rows, got {count}")
-        if self.spec.rotary and (places is None or places.shape[0] < count):
-            raise ValueError(f"rotary needs positions for {count} tokens, got {places and places.shape[0]}")
-        _check_pages(pages_for_slots(slots, self.page_size), cache)
+        slots, places = self._check.slots(slot_mapping, positions, cache, rows)
         on_device = arrays.upload(self.device, (slots, torch.int64), (places, torch.int64))
         return self._provider.store(stored, (k, v), *on_device)
 
@@ -292,28 +286,25 @@ class AttentionBackend(Handled):
         selected: Any = None,
         reports: bool = False,
     ) -> Result:
-        cache, spec = self._cache_for(cache), self.spec
+        cache, spec, check = self._cache_for(cache), self.spec, self._check
         if torch.compiler.is_compiling():
             return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse, selected, reports)
-        stored = self._layer_of(cache, layer) if selected is None else cache._layer(layer)
-        self._check_rows("q", q, ("tokens", spec.num_q_heads, spec.head_dim))
-        shape = (q.shape[0], spec.num_q_heads, spec.value_dim)
+        stored = check.layer(cache, layer) if selected is None else cache._layer(layer)
+        tokens = check.q(q)
         if kv is not None:
-            self._check_kv(*kv, shape[0])
-        step = self._step_for(plan, cache, "q", q, writes=kv is not None)
+            check.kv(*kv, tokens)
+        step = check.step(plan, cache, "q", tokens, kv is not None)
         if out is None:
-            out = q.new_empty(shape)
+            out = q.new_empty(tokens, spec.num_q_heads, spec.value_dim)
         else:
-            self._check_rows("out", out, shape)
-            checks.writable("out", out)
+            check.out(out, tokens)
         checks.instance("return_lse", return_lse, bool)
-        lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse or reports else None
-        sinks, slopes = self._per_head("sinks", sinks), self._per_head("alibi_slopes", slopes)
-        if slopes is not None and spec.summary:
-            raise ValueError("alibi_slopes cannot be combined with spec.summary: summaries rank blocks without a bias")
+        lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or reports else None
+        sinks = None if sinks is None else check.sinks(sinks)
+        slopes = None if slopes is None else check.slopes(slopes)
         if selected is not None:
             selected = read_selected(selected, step, spec, self.device, exact=plan._buffers is None)
-        report = self._new_report(plan, shape[0]) if reports else None
+        report = self._new_report(plan, tokens) if reports else None
         self._provider.check(stored, alibi=slopes is not None, mask=step.mask is not None)
 
         if kv is not None or spec.rotary:
@@ -341,59 +332,9 @@ class AttentionBackend(Handled):
             raise ValueError(f"{method} needs a spec with summary=SummaryDecode(...), and spec.summary is None")
         return self.spec.summary
 
-    def _layer_of(self, cache: PagedKVCache, layer: int) -> Layer:
-        stored = cache._layer(layer)
-        if self.spec.summary and stored.summaries is None:
-            raise ValueError(
-                "spec.summary is set, so the cache needs summaries: give PagedKVCache.wrap a uint8 tensor "
-                f"[{cache.num_pages}, {self.spec.summary_bytes(self.page_size)}] for each layer"
-            )
-        return stored
-
     def _cache_for(self, cache: PagedKVCache | None) -> PagedKVCache:
         if cache is None:
             return self.cache
         if not torch.compiler.is_compiling():
-            paged.check_fits(cache, self.spec, self.page_size, self.device)
+            self._check.cache(cache)
         return cache
-
-    def _step_for(self, plan: Plan, cache: PagedKVCache, name: str, rows: Tensor, writes: bool) -> Step:
-        """The plan's step, once it is known to fit this backend, this cache and this many rows."""
-        self._check_plan("plan", plan)
-        step = plan._step
-        _check_pages(step.pages_needed, cache)
-        if step.lengths is not None:
-            if rows.shape[0] < (tokens := step.lengths.query_start[-1]):
-                raise ValueError(f"{name} must have the plan's {tokens} rows or more, got {len(rows)}")
-            if writes and step.slot_count == DERIVED and (request := step.lengths.overfull) is not None:
-                raise ValueError(
-                    f"kv_lens[{request}] must count the request's {step.lengths.q_lens[request]} new tokens, "
-                    f"got {step.lengths.kv_lens[request]}"
-                )
-        return step
-
-    def _check_plan(self, name: str, plan: Plan) -> None:
-        checks.instance(name, plan, Plan)
-        if plan._maker is not self._maker and plan._maker != self._maker:
-            raise ValueError(f"{name} must come from a backend like this one, {self._maker}, got {plan._maker}")
-
-    def _check_rows(self, name: str, rows: Tensor, shape: Sequence[int | str]) -> None:
-        checks.tensor(name, rows, shape, (self.spec.dtype,), self.device)
-        checks.dense(name, rows)
-
-    def _check_kv(self, k: Tensor, v: Tensor, tokens: int | str) -> None:
-        self._check_rows("k", k, (tokens, self.spec.num_kv_heads, self.spec.head_dim))
-        self._check_rows("v", v, (k.shape[0], self.spec.num_kv_heads, self.spec.value_dim))
-
-    def _per_head(self, name: str, values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        checks.tensor(name, values, (self.spec.num_q_heads,), (*checks.FLOATS, torch.float64, *checks.FP8), self.device)
-        return values.detach().float().contiguous()
-
-
-def _check_pages(needed: int, cache: PagedKVCache) -> None:
-    if needed > cache.num_pages:
-        raise ValueError(
-            f"block_table and slot_mapping must stay within the cache's {cache.num_pages} pages, got page {needed - 1}"
-        )

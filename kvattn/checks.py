@@ -59,10 +59,10 @@ def tensor(
     """Check a tensor. A string in `shape` names an axis that may have any size."""
     instance(name, value, torch.Tensor)
     sizes = value.shape
-    fits = len(sizes) == len(shape)
-    for size, want in zip(sizes, shape, strict=False):  # a plain loop, since every call to the backend comes here
-        if size != want and type(want) is int:
-            fits = False
+    if fits := len(sizes) == len(shape):
+        for axis, want in enumerate(shape):
+            if type(want) is int and sizes[axis] != want:
+                fits = False
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
     if value.dtype not in dtypes:
@@ -71,8 +71,21 @@ def tensor(
         raise ValueError(f"{name} must be on {device}, got {value.device}")
 
 
+def token_rows(
+    name: str, value: torch.Tensor, tokens: int | None, heads: int, dim: int, dtype: torch.dtype, device: torch.device
+) -> int:
+    """Check `[tokens, heads, dim]` with a dense last axis, and return its tokens. Every layer's call comes here."""
+    if isinstance(value, torch.Tensor) and value.dtype is dtype and value.device == device:
+        shape = value.shape
+        if shape and shape == (shape[0] if tokens is None else tokens, heads, dim) and value.stride()[2] == 1:
+            return shape[0]
+    tensor(name, value, ("tokens" if tokens is None else tokens, heads, dim), (dtype,), device)
+    dense(name, value)
+    return value.shape[0]
+
+
 def dense(name: str, value: torch.Tensor) -> None:
-    if value.stride(-1) != 1 and value.shape[-1] > 1 and value.numel():
+    if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
         raise ValueError(f"{name} must have a dense last axis, got strides {value.stride()}")
 
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Rotary
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Rotary, SummaryDecode
 from tests.harness import BF16, DEVICE, E4M3, FP16, make_backend, make_spec, resident
 
 SPEC = make_spec(rotary=Rotary(1e4, 100))
@@ -159,6 +159,23 @@ def test_bad_write_leaves_the_cache_unchanged(provider, arguments, message):
     with pytest.raises(ValueError, match=message):
         backend.write(0, ones(3, 2, 64), ones(3, 2, 64), **arguments(backend))
     assert not backend.cache.value(0).any()
+
+
+def test_a_cache_that_fits_does_not_answer_for_a_different_one():
+    spec = make_spec(summary=SummaryDecode(4096))
+    backend = AttentionBackend.unbound(spec, page_size=16, device=DEVICE, provider="torch")
+
+    def write(summary_bytes, dtype=BF16):
+        summaries = [ones(2, summary_bytes, dtype=torch.uint8)]
+        cache = PagedKVCache.wrap(pages(dtype=dtype), pages(dtype=dtype), summaries=summaries)
+        backend.write(0, ones(1, 2, 64), ones(1, 2, 64), slot_mapping=[0], cache=cache)
+
+    write(spec.summary_bytes(16))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"summaries\[0\] must have shape"):
+            write(spec.summary_bytes(16) + 16)
+    with pytest.raises(TypeError, match=r"cache.key\(0\).dtype"):
+        write(spec.summary_bytes(16), FP16)
 
 
 def pages(**options):

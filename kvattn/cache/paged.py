@@ -38,12 +38,10 @@ class PagedKVCache(Handled):
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self._layers = list(layers)
-        keys, values = layers[0].keys, layers[0].values
         self.num_layers = len(layers)
-        self.num_pages, self.page_size = keys.shape[:2]
-        self.device = keys.device
-        self._form = (*keys.shape[1:], values.shape[3], keys.dtype, keys.device)
+        self.num_pages, self.page_size = layers[0].keys.shape[:2]
+        self.device = layers[0].keys.device
+        self._hold(layers)
 
     @classmethod
     def wrap(
@@ -122,6 +120,13 @@ class PagedKVCache(Handled):
                 if layer.summaries is not None:
                     layer.summaries[target] = layer.summaries[source]
 
+    def _hold(self, layers: Sequence[Layer]) -> None:
+        """`_form` is all that `check_fits` depends on."""
+        self._layers = list(layers)
+        keys, values, summaries = layers[0].keys, layers[0].values, layers[0].summaries
+        summary_bytes = None if summaries is None else summaries.shape[1]
+        self._form = (*keys.shape, values.shape[3], keys.dtype, keys.device, summary_bytes)
+
     def _layer(self, layer: int) -> Layer:
         if torch.compiler.is_compiling():
             raise RuntimeError("torch.compile cannot order direct use of the cache against the backend's writes")
@@ -164,17 +169,16 @@ def add_summaries(cache: PagedKVCache, spec: AttentionSpec) -> None:
     if spec.summary and cache._layers[0].summaries is None:
         shape = (cache.num_layers, cache.num_pages, spec.summary_bytes(cache.page_size))
         stack = torch.zeros(shape, dtype=torch.uint8, device=cache.device)
-        cache._layers = [layer._replace(summaries=own) for layer, own in zip(cache._layers, stack, strict=True)]
+        cache._hold([layer._replace(summaries=own) for layer, own in zip(cache._layers, stack, strict=True)])
 
 
 def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
     """Raise unless `cache` is one that a backend with these settings can use."""
     checks.instance("cache", cache, PagedKVCache)
-    if cache._form != (page_size, spec.num_kv_heads, spec.head_dim, spec.value_dim, spec.kv_dtype, device):
-        dtypes = (spec.kv_dtype, torch.uint8) if spec.kv_dtype in checks.FP8 else (spec.kv_dtype,)
-        shape = ("pages", page_size, spec.num_kv_heads)
-        checks.tensor("cache.key(0)", cache.key(0), (*shape, spec.head_dim), dtypes, device)
-        checks.tensor("cache.value(0)", cache.value(0), (*shape, spec.value_dim), dtypes, device)
+    dtypes = (spec.kv_dtype, torch.uint8) if spec.kv_dtype in checks.FP8 else (spec.kv_dtype,)
+    shape = ("pages", page_size, spec.num_kv_heads)
+    checks.tensor("cache.key(0)", cache.key(0), (*shape, spec.head_dim), dtypes, device)
+    checks.tensor("cache.value(0)", cache.value(0), (*shape, spec.value_dim), dtypes, device)
     if spec.summary:
         checks.integer("the number of blocks in the cache", cache.num_pages * page_size // spec.summary.block_size)
         if (summaries := cache._layers[0].summaries) is not None:
