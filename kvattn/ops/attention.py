@@ -122,7 +122,7 @@ class Attention:
     ) -> Tensor | None:
         """Fill `out`, and return the LSE in natural logs if it is wanted."""
         logs = q.new_empty(q.shape[:2], dtype=torch.float32) if lse else None
-        call = Call(q, out, logs, sinks, self._slopes, scale=scale, bits=self._batch.bits)
+        call = Call(q, out, logs, sinks, self._slopes, scale, self._batch.bits)
         self._provider.attend(self._step, self._work, layer, call)
         if logs is not None and self._slopes is not None and len(q):
             # FlashInfer's ALiBi measures distance from a row's number, and ours from its position.
@@ -134,15 +134,17 @@ class Attention:
 
 def unpaged(k: Tensor, v: Tensor) -> Layer:
     """`[tokens, heads, dim]` keys and values in the form that `checks.UNPAGED` describes."""
+    return Layer.of(as_pages(k), as_pages(v))
 
-    def pages(x: Tensor) -> Tensor:
-        if not x.shape[0]:
-            x = x.new_empty(1, *x.shape[1:])  # never read, but TMA cannot describe an empty tensor
-        elif 0 in x.stride():
-            x = x.clone(memory_format=torch.contiguous_format)
-        return x.as_strided((x.shape[0], 1, *x.shape[1:]), (x.stride(0), *x.stride()))
 
-    return Layer.of(pages(k), pages(v))
+def as_pages(x: Tensor) -> Tensor:
+    """One half of `unpaged`."""
+    if not x.shape[0]:
+        x = x.new_empty(1, *x.shape[1:])  # never read, but TMA cannot describe an empty tensor
+    elif 0 in x.stride():
+        x = x.clone(memory_format=torch.contiguous_format)
+    (tokens, heads, dim), strides = x.shape, x.stride()
+    return x.as_strided((tokens, 1, heads, dim), (strides[0], *strides))
 
 
 def read_unpaged(k: Tensor, v: Tensor, kv_layout: str) -> tuple[Tensor, Tensor]:

@@ -102,8 +102,9 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         skip_softmax_threshold_scale_factor: float | None = None, kv_cache_sf: Any = None,
     ) -> Result:  # fmt: skip
         """Attend with `q`, `[tokens, heads, dim]`. A `window_left` here replaces the plan's for this run."""
-        refuse(args=args or None, kv_cache_sf=kv_cache_sf)
-        refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
+        if args or kv_cache_sf is not None or skip_softmax_threshold_scale_factor is not None:
+            refuse(args=args or None, kv_cache_sf=kv_cache_sf)
+            refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
         if q_len_per_req not in (None, self._q_len):
             raise ValueError(f"q_len_per_req must be the plan's, {self._q_len}, got {q_len_per_req}")
         extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left)

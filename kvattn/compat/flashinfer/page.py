@@ -66,6 +66,7 @@ def append_paged_kv_cache(
 
     A token whose request is negative is skipped. On a GPU, so is one whose position its request's pages lack.
     """
+    arguments.one_of("kv_layout", kv_layout, ("NHD", "HND"))
     keys, values = unpack(paged_kv_cache, kv_layout)
     named = {"append_key": append_key, "append_value": append_value, "the key cache": keys, "the value cache": values}
     cache.check_entries(named, None)
@@ -93,13 +94,12 @@ def append_paged_kv_cache(
 
 def unpack(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[Tensor, Tensor]:
     """Keys and values as `[pages, page_size, heads, dim]`. A cache with pages of one token may lack that axis."""
-    arguments.one_of("kv_layout", kv_layout, ("NHD", "HND"))
-    if isinstance(paged_kv_cache, Tensor):
+    if isinstance(paged_kv_cache, (tuple, list)) and len(paged_kv_cache) == 2:
+        keys, values = paged_kv_cache
+    elif isinstance(paged_kv_cache, Tensor):
         if paged_kv_cache.ndim not in (4, 5) or paged_kv_cache.shape[1] != 2:
             raise ValueError(f"paged_kv_cache must have shape [pages, 2, ...], got {list(paged_kv_cache.shape)}")
         keys, values = paged_kv_cache.unbind(1)
-    elif isinstance(paged_kv_cache, (tuple, list)) and len(paged_kv_cache) == 2:
-        keys, values = paged_kv_cache
     else:
         raise TypeError(f"paged_kv_cache must be a tensor or a pair of them, got {type(paged_kv_cache).__name__}")
     return _rows_first(keys, kv_layout), _rows_first(values, kv_layout)

@@ -86,8 +86,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         use_fp16_softmax: bool | None = None, uses_spcompress: bool | None = None,
     ) -> Result:  # fmt: skip
         """Attend with `q`, `[tokens, heads, dim]`. A `window_left` here replaces the plan's for this run."""
-        refuse(args=args or None, kv_cache_sf=kv_cache_sf, uses_spcompress=uses_spcompress)
-        refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
+        if args or not (kv_cache_sf is uses_spcompress is skip_softmax_threshold_scale_factor is None):
+            refuse(args=args or None, kv_cache_sf=kv_cache_sf, uses_spcompress=uses_spcompress)
+            refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
         extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout)
         return self._run_paged(q, paged_kv_cache, None, extras)
 
@@ -161,7 +162,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         enable_pdl: bool | None = None, kv_cache_sf: Any = None,
     ) -> Result:  # fmt: skip
         """Attend with `q`, `[tokens, heads, dim]`. `k` and `v` are read in place."""
-        refuse(args=args or None, o_scale=o_scale, kv_cache_sf=kv_cache_sf)
+        if args or o_scale is not None or kv_cache_sf is not None:
+            refuse(args=args or None, o_scale=o_scale, kv_cache_sf=kv_cache_sf)
         extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, lse_base=lse_base, lse_layout=lse_layout)
         return self._run_ragged(q, k, v, None, extras)
 

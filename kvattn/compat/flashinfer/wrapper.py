@@ -76,7 +76,9 @@ class Wrapper:
         self.device, self._kv_layout, self._batch_invariant = workspace.device, kv_layout, bool(batch_invariant)
         self._graph = None if graph_buffers is None else GraphBuffers(graph_buffers, self.device, max_rows)
         self._settings: _Settings | None = None
+        # The layers of a model are alike, so the first one's cache answers for all that share its layout.
         self._checked_layout: object = None
+        self._aligned = False
         self._planned: dict[Rules, Attention] = {}  # the plan's rules, and any others that a run has asked for
 
     @property
@@ -136,46 +138,66 @@ class Wrapper:
         bits = None if mask is None else (tensors["mask"], tensors["mask_rows"])
         self._batch = Batch(lengths, query_start, kv_lens, pages, page_start, bits)
         self._settings, self._planned, self._needed = settings, planned, keys.needed
+        self._tokens, self._scale = lengths.query_start.item(-1), attention.read_scale(form.head_dim, scoring.sm_scale)
+        self._checked_layout = None
         for each in planned.values():
             each.plan(self._batch)
 
     @route.eager
     def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: Scoring | None, extras: Extras) -> Result:
-        form, (keys, values) = self._current().form, page.unpack(cache, self._kv_layout)
-        layout = (form, _layout(keys), _layout(values))
-        if layout != self._checked_layout:  # the layers of a model are alike, so the first one answers for all
-            shape, dtypes = (form.page_size, form.kv_heads), (form.kv_dtype,)
-            arguments.rows("the key cache", keys, ("pages", *shape, form.head_dim), dtypes, self.device, written=True)
-            shape_of_values = (len(keys), *shape, form.value_dim)
-            arguments.rows("the value cache", values, shape_of_values, dtypes, self.device, written=True)
+        settings, (keys, values) = self._current(), page.unpack(cache, self._kv_layout)
+        if (layout := _layout(keys, values)) != self._checked_layout:
+            self._check_pages(settings.form, keys, values)
             self._checked_layout, self._aligned = layout, Layer.of(keys, values).aligned
-        if keys.shape[0] < max(self._needed, 1):
-            raise ValueError(f"paged_kv_cache must have the plan's {max(self._needed, 1)} pages, got {len(keys)}")
-        return self._run(q, Layer(keys, values, None, None, self._aligned), scoring, extras)
+        return self._run(settings, q, Layer(keys, values, None, None, self._aligned), scoring, extras)
 
     @route.eager
     def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None, extras: Extras) -> Result:
-        form, (k, v) = self._current().form, attention.read_unpaged(k, v, self._kv_layout)
+        settings = self._current()
+        if (layout := _layout(k, v)) is None or layout != self._checked_layout:
+            self._check_ragged(settings.form, k, v)
+            self._checked_layout, self._aligned = layout, attention.unpaged(*self._tokens_first(k, v)).aligned
+        keys, values = map(attention.as_pages, self._tokens_first(k, v))
+        return self._run(settings, q, Layer(keys, values, None, None, self._aligned), scoring, extras)
+
+    def _check_pages(self, form: Form, keys: Tensor, values: Tensor) -> None:
+        shape, dtypes = (form.page_size, form.kv_heads), (form.kv_dtype,)
+        arguments.rows("the key cache", keys, ("pages", *shape, form.head_dim), dtypes, self.device, written=True)
+        shape_of_values = (len(keys), *shape, form.value_dim)
+        arguments.rows("the value cache", values, shape_of_values, dtypes, self.device, written=True)
+        if keys.shape[0] < max(self._needed, 1):
+            raise ValueError(f"paged_kv_cache must have the plan's {max(self._needed, 1)} pages, got {len(keys)}")
+
+    def _check_ragged(self, form: Form, k: Tensor, v: Tensor) -> None:
+        k, v = attention.read_unpaged(k, v, self._kv_layout)
         checks.tensor("k, as NHD,", k, ("tokens", form.kv_heads, form.head_dim), (form.kv_dtype,), self.device)
         checks.tensor("v, as NHD,", v, ("tokens", form.kv_heads, form.value_dim), (form.kv_dtype,), self.device)
         if k.shape[0] < self._needed:
             raise ValueError(f"k must have the plan's {self._needed} tokens, got {len(k)}")
-        return self._run(q, attention.unpaged(k, v), scoring, extras)
 
-    def _run(self, q: Tensor, layer: Layer, scoring: Scoring | None, extras: Extras) -> Result:
-        """`scoring`, if given, replaces the plan's for this run alone."""
-        settings = self._current()
-        form, (rules, sm_scale) = settings.form, scoring or settings.scoring
-        if extras.window_left is not None:
-            rules = rules._replace(window_left=attention.read_window(extras.window_left))
-        shape = (int(self._batch.lengths.query_start[-1]), form.q_heads)
-        arguments.rows("q", q, (*shape, form.head_dim), (form.dtype,), self.device)
-        out = q.new_empty(*shape, form.value_dim) if extras.out is None else extras.out
-        if extras.out is not None:
-            arguments.rows("out", out, (*shape, form.value_dim), (form.dtype,), self.device, written=True)
-        scale = attention.read_scale(form.head_dim, sm_scale, q_scale=extras.q_scale, k_scale=extras.k_scale)
-        gain = attention.read_factor("v_scale", extras.v_scale)
-        lse, sinks = _read_lse(extras, q), _read_sinks(extras.sinks, rules, q)
+    def _tokens_first(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return (k, v) if self._kv_layout == "NHD" else (k.transpose(0, 1), v.transpose(0, 1))
+
+    def _run(self, settings: _Settings, q: Tensor, layer: Layer, scoring: Scoring | None, extras: Extras) -> Result:
+        """`scoring`, if given, replaces the plan's for this run alone. An option that is not given costs no call."""
+        q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout = extras
+        form, tokens, (rules, sm_scale) = settings.form, self._tokens, scoring or settings.scoring
+        if window_left is not None:
+            rules = rules._replace(window_left=attention.read_window(window_left))
+        checks.token_rows("q", q, tokens, form.q_heads, form.head_dim, form.dtype, self.device)
+        if out is None:
+            out = q.new_empty(tokens, form.q_heads, form.value_dim)
+        else:
+            checks.token_rows("out", out, tokens, form.q_heads, form.value_dim, form.dtype, self.device)
+            checks.writable("out", out)
+        scale = self._scale
+        if scoring or q_scale is not None or k_scale is not None:
+            scale = attention.read_scale(form.head_dim, sm_scale, q_scale=q_scale, k_scale=k_scale)
+        gain = 1 if v_scale is None else attention.read_factor("v_scale", v_scale)
+        if return_lse or lse is not None or lse_base != "log2" or lse_layout != "NH":
+            lse = _read_lse(extras, q)
+        if sinks is not None:
+            sinks = _read_sinks(sinks, rules, q)
 
         planned = self._planned.get(rules) or self._plan_also(form, rules)
         if self._graph and capturing(self.device):
@@ -185,8 +207,8 @@ class Wrapper:
             out *= gain
         if lse is None or logs is None:
             return out
-        torch.mul(logs.T if extras.lse_layout == "HN" else logs, LOG2_E if extras.lse_base == "log2" else 1, out=lse)
-        return (out, lse) if extras.return_lse else out
+        torch.mul(logs.T if lse_layout == "HN" else logs, LOG2_E if lse_base == "log2" else 1, out=lse)
+        return (out, lse) if return_lse else out
 
     def _current(self) -> _Settings:
         if self._settings is None:
@@ -202,8 +224,12 @@ class Wrapper:
         return planned
 
 
-def _layout(pages: Tensor) -> object:
-    return pages.shape, pages.stride(), pages.dtype, pages.device, pages.data_ptr() % 16
+def _layout(k: Tensor, v: Tensor) -> object:
+    """All that the checks of keys and values depend on, or None unless both are tensors."""
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return None
+    offsets = k.data_ptr() % 16, v.data_ptr() % 16
+    return k.shape, v.shape, k.stride(), v.stride(), k.dtype, v.dtype, k.device, v.device, offsets
 
 
 def _read_dtype(given: DType) -> torch.dtype:
@@ -227,9 +253,7 @@ def _read_lse(extras: Extras, q: Tensor) -> Tensor | None:
     return extras.lse
 
 
-def _read_sinks(sinks: Tensor | None, rules: Rules, q: Tensor) -> Tensor | None:
-    if sinks is None:
-        return None
+def _read_sinks(sinks: Tensor, rules: Rules, q: Tensor) -> Tensor:
     arguments.refuse(**{"sinks under ALiBi": rules.alibi})
     checks.tensor("sinks", sinks, (q.shape[1],), checks.FLOATS, q.device)
     return sinks.detach().float().contiguous()
