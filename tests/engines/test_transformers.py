@@ -201,6 +201,24 @@ def test_summary_decode_is_exact_within_its_budget_and_sparse_past_it(options):
     assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01
 
 
+def test_a_prompts_last_chunk_of_one_token_is_dense():
+    eager, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0))
+    batch, options = left_padded(models.prompts(301, 200)), GREEDY | {"max_new_tokens": 2}
+    expected = eager.generate(**batch, **options)
+    for model in (ours, copy.deepcopy(ours)):
+        got = model.generate(**batch, **options, prefill_chunk_size=100)
+        torch.testing.assert_close(got.logits[0], expected.logits[0], atol=1e-3, rtol=0)
+        assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01  # the decode after it is sparse
+
+
+def test_a_chunk_that_padding_leaves_one_token_of_is_dense():
+    eager, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0))
+    tokens = left_padded(models.prompts(304))["input_ids"]
+    mask = (torch.arange(304, device=DEVICE) < 301)[None].long()
+    got = ours(tokens[:, 300:], mask, past_key_values=ours(tokens[:, :300]).past_key_values).logits[:, 0]
+    torch.testing.assert_close(got, eager(tokens[:, :301]).logits[:, -1], atol=1e-3, rtol=0)
+
+
 def test_summaries_survive_the_caches_growth():
     _, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0), num_hidden_layers=1)
     grown = ours.generate(**ONE, **GREEDY | {"max_new_tokens": 200})

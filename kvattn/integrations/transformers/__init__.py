@@ -7,7 +7,7 @@ import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 
 from kvattn import SummaryDecode
-from kvattn.integrations.transformers import attention, cache, mask
+from kvattn.integrations.transformers import attention, cache, mask, prompt
 from kvattn.integrations.versions import warn_if_untested
 
 __all__ = ["enable"]
@@ -44,6 +44,8 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None) -> None
             if not hasattr(module, "_kvattn"):
                 module.register_forward_pre_hook(_use_pages, with_kwargs=True)
             module._kvattn = config, summary
+    if summary:
+        prompt.watch(model)
 
 
 def _use_pages(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

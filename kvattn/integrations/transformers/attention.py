@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kvattn import AttentionBackend, AttentionSpec
+from kvattn.integrations.transformers import prompt
 from kvattn.integrations.transformers.cache import PagedLayer, Shared
 from kvattn.integrations.transformers.mask import Mask
 
@@ -52,7 +53,8 @@ def attend(
         summary=layer.shared.summary if window is None else None,
     )
     backend = _backend(spec, table.page_size, query.device)
-    plan, tokens = table.step(backend, attention_mask.real, new)
+    # In a step of several columns, a row has one new token only because the rest are padding.
+    plan, tokens = table.step(backend, attention_mask.real, new, dense=new > 1 or prompt.READING.get())
     cache = layer.pages(spec, query.device)
 
     def rows(padded: torch.Tensor) -> torch.Tensor:

@@ -35,13 +35,17 @@ class Table:
     def batch_size(self) -> int:
         return len(self._rows)
 
-    def step(self, backend: AttentionBackend, real: torch.Tensor, new: int) -> Step:
-        """Attention from the last `new` columns of `real`. The first layer to ask makes room for them."""
+    def step(self, backend: AttentionBackend, real: torch.Tensor, new: int, dense: bool) -> Step:
+        """Attention from the last `new` columns of `real`. The first layer to ask makes room for them.
+
+        `dense` turns summary decode off.
+        """
         if self._real.shape != real.shape:
             self._grow(real, real.shape[1] - new)
         if (backend, new) not in self._steps:
             added = real[:, -new:]
-            metadata = AttentionMetadata([0, *accumulate(added.sum(1).tolist())], real.sum(1).tolist(), self._rows)
+            lengths = [0, *accumulate(added.sum(1).tolist())], real.sum(1).tolist()
+            metadata = AttentionMetadata(*lengths, self._rows, force_dense=[True] * len(real) if dense else None)
             tokens = slice(None) if added.all() else added.flatten().nonzero()[:, 0].to(backend.device)
             self._steps[backend, new] = Step(backend.plan(metadata), tokens)
         return self._steps[backend, new]
