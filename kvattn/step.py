@@ -104,7 +104,7 @@ def make_step(
     if query_start.host is not None:
         if kv_lens.host is not None:
             lengths = Lengths.of(query_start.host, kv_lens.host)
-        q_lens = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
+        q_lens: NDArray[Any] = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
         _check_query_start(query_start.host, q_lens, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
         _check_token_arrays(query_start.host, slots, positions, mask)
     if mask:

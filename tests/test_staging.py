@@ -52,6 +52,12 @@ def test_host_arrays_are_copied_and_device_ones_borrowed():
     assert copied.tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_an_empty_array_arrives_alone(dtype):
+    tensor = on_host(np.zeros(0, np.int64)).on(TARGET, dtype)
+    assert (tensor.shape, tensor.dtype) == ((0,), dtype)
+
+
 @pytest.mark.parametrize(("wild", "narrowed"), [(2**32 + 1, 2**31 - 1), (-(2**32), -(2**31))])
 def test_narrowing_saturates(wild, narrowed):
     assert on_host(np.array([7, wild])).on(TARGET, torch.int32).tolist() == [7, narrowed]
