@@ -50,7 +50,10 @@ class Query(NamedTuple):
 
 
 class State(NamedTuple):
-    """Attention so far: the weighted values `[rows, dim]`, and the softmax's state."""
+    """Attention so far: the weighted values `[rows, dim]`, and the softmax's state.
+
+    From `start_state` to `settle`, `total` is `[rows, columns]`, still to be added up.
+    """
 
     weighted: tl.tensor
     offset: tl.tensor
@@ -90,7 +93,14 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
 
 
 @triton.jit
-def find_pages(
+def start_state(V: tl.constexpr, T: tl.constexpr) -> State:
+    """A low tile's keys are spread over the warps. With a total for each key, they need not meet to add."""
+    weighted, offset, _ = empty_state(T.rows, V.value_width)
+    return State(weighted, offset, tl.full([T.rows, T.keys if T.rows == 16 else 1], 0, tl.float32))
+
+
+@triton.jit
+def _find_pages(
     query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, EDGE: tl.constexpr
 ) -> tl.tensor:
     """The page of each key; -1 for a key from `end` on, or one that the request does not own."""
@@ -106,6 +116,25 @@ def find_rows(keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The row of each key in its page, for a tile that starts on a multiple of its size."""
     SIZE: tl.constexpr = keys.shape[0]
     return (tl.arange(0, SIZE) if SIZE % V.page_size == 0 else keys).to(tl.uint32) % V.page_size
+
+
+@triton.jit
+def attend_range(
+    state: State,
+    query: Query,
+    inputs: Inputs,
+    begin: tl.tensor,
+    end: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> State:
+    """Attend to the request's keys from `begin`, a multiple of the tile, to `end`."""
+    for start in range(begin, end, T.keys):
+        keys = start + tl.arange(0, T.keys)
+        pages = _find_pages(query, inputs, keys, end, V, EDGE)
+        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE)
+    return state
 
 
 @triton.jit
@@ -125,15 +154,24 @@ def attend_tile(
     """
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
     k = _load_tile(inputs.cache.k, page, row, query.kv_head, present, V, V.head_dim, V.head_width)
-    v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)
+    # Shared memory can transpose only 16-bit elements, so a low tile reads fp8 values two channels at a time.
+    PAIRED: tl.constexpr = V.fp8_pairs and inputs.cache.v.aligned and query.q.shape[0] == 16
+    if PAIRED:
+        starts = slot_starts(inputs.cache.v, page, row, query.kv_head).to(tl.pointer_type(tl.uint16))
+        v = load_rows(starts, present, V.value_dim // 2, V.value_width // 2)
+    else:
+        v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)
 
     scores = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs.scoring, keys, V)
     if EDGE:
         scores = tl.where(_visible(query, inputs, keys, V), scores, NEVER)
     slope, base, fade, offset = softmax.advance(tl.max(scores, 1), _unit(query, inputs.scoring, V), state.offset)
     weights = tl.exp2(scores * slope[:, None] - base[:, None])
-    total = state.total * fade + tl.sum(weights, 1)
-    values = tl.dot(weights.to(v.dtype), v, state.weighted * fade[:, None], input_precision="ieee")
+    total = state.total * fade[:, None] + (weights if state.total.shape[1] > 1 else tl.sum(weights, 1)[:, None])
+    if PAIRED:
+        values = fp8.add_product(state.weighted, fade, weights.to(tl.float16), v, V)
+    else:
+        values = tl.dot(weights.to(v.dtype), v, state.weighted * fade[:, None], input_precision="ieee")
     return State(values, offset, total)
 
 
@@ -143,7 +181,7 @@ def settle(state: State, query: Query, inputs: Inputs, V: tl.constexpr) -> State
     values = state.weighted
     if V.fp8 is not None:
         values *= fp8.scale_of(inputs.cache.v, query.kv_head)
-    return State(values, softmax.settle(state.offset, _unit(query, inputs.scoring, V)), state.total)
+    return State(values, softmax.settle(state.offset, _unit(query, inputs.scoring, V)), tl.sum(state.total, 1))
 
 
 @triton.jit

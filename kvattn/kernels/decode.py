@@ -11,16 +11,15 @@ from kvattn.kernels.attention import (
     Inputs,
     Query,
     State,
+    attend_range,
     attend_tile,
-    empty_state,
-    find_pages,
-    find_rows,
     load_query,
     settle,
+    start_state,
     store_result,
 )
 from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import await_inputs, launch
+from kvattn.kernels.launch import await_inputs, launch, start_beside
 from kvattn.kernels.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
 from kvattn.kernels.records import NONE, Request, header, read_details, read_request, record
 from kvattn.kernels.tuning import Settings
@@ -62,6 +61,7 @@ def decode(
     settings: Settings,
     workers: int,
     above: int,
+    beside: bool,
     inputs: Inputs,
     result: Result,
     parts: Parts,
@@ -71,17 +71,28 @@ def decode(
 
     Does nothing unless the step's longest short query is over `above` tokens and fits in the tile. So a
     host that does not know that length launches each height of tile, and one of them does the work.
+
+    `beside` says that the launch before this one is attention for other rows, so that the two may run together.
     """
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
     grid = (v.kv_heads * -(-v.group // settings.tile.heads), workers, 1)
-    launch(_decode, gpu, grid, settings.options, inputs, result, parts, picks, above, v, settings.tile)
+    launch(_decode, gpu, grid, settings.options, inputs, result, parts, picks, above, int(beside), v, settings.tile)
 
 
 @triton.jit
 def _decode(
-    inputs: Inputs, result: Result, parts: Parts, picks: Picks, above: int, V: tl.constexpr, T: tl.constexpr
+    inputs: Inputs,
+    result: Result,
+    parts: Parts,
+    picks: Picks,
+    above: int,
+    beside: int,
+    V: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    if picks is None:  # otherwise the kernel that picked has already waited for the schedule
+    if beside:
+        start_beside(V.overlap)
+    elif picks is None:  # otherwise the kernel that picked has already waited for the schedule
         await_inputs(V.overlap)
     BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
     first_head = tl.program_id(0) // BLOCKS * V.group + tl.program_id(0) % BLOCKS * T.heads
@@ -97,7 +108,8 @@ def _decode(
             await_inputs(V.overlap)
         if chosen & (request.q_len > 0):
             if picks is None:
-                query, state = _attend_piece(inputs, request, begin, end, first_head, V, T)
+                query = load_query(inputs, request, 0, first_head, V, T)
+                state = attend_range(start_state(V, T), query, inputs, begin, end, V, T, EDGE=True)
             else:
                 query, state = _attend_picked(inputs, picks, request, begin, end, first_head, V, T)
             state = settle(state, query, inputs, V)
@@ -105,24 +117,8 @@ def _decode(
                 store_result(result, state, query.token, query.head, query.live, V)
             else:
                 store_part(parts, part, state, query, V)
-
-
-@triton.jit
-def _attend_piece(
-    inputs: Inputs,
-    request: Request,
-    begin: tl.tensor,
-    end: tl.tensor,
-    first_head: tl.tensor,
-    V: tl.constexpr,
-    T: tl.constexpr,
-) -> tuple[Query, State]:
-    query, state = load_query(inputs, request, 0, first_head, V, T), empty_state(T.rows, V.value_width)
-    for start in range(begin, end, T.keys):
-        keys = start + tl.arange(0, T.keys)
-        pages = find_pages(query, inputs, keys, end, V, EDGE=True)
-        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE=True)
-    return query, state
+    if (beside != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
+        await_inputs(V.overlap)
 
 
 @triton.jit
@@ -145,7 +141,7 @@ def _attend_picked(
     listing = own + 1 if sparse else matrix_row(inputs.table, request.index)
 
     request = Request(request.index, request.first_token, request.q_len, kv_len)
-    query, state = load_query(inputs, request, 0, first_head, V, T), empty_state(T.rows, V.value_width)
+    query, state = load_query(inputs, request, 0, first_head, V, T), start_state(V, T)
     for start in range(begin, end, T.keys):
         keys = start + tl.arange(0, T.keys)
         pages, rows = find_slots(listing, sparse, keys, end, V)

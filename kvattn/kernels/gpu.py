@@ -20,6 +20,10 @@ class Gpu:
     shared_bytes: int  # the most that one program can have
     index: int = 0
 
+    @property
+    def hopper(self) -> bool:
+        return (self.backend, self.arch) == ("cuda", 90)
+
     def at_least(self, capability: int) -> bool:
         return self.backend == "cuda" and int(self.arch) >= capability
 

@@ -59,6 +59,18 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         )
 
 
+@triton.jit
+def start_beside(OVERLAP: tl.constexpr) -> None:
+    """In place of `await_inputs`, if the kernel before has waited for all that this one reads, and writes none of it.
+
+    One program must still call `await_inputs` before it ends, so that the next kernel waits for both.
+    """
+    if OVERLAP:  # the fence empties this processor's L1 cache, which may be older than those inputs
+        tl.inline_asm_elementwise(
+            "fence.acq_rel.gpu; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
 def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> None:
     if 0 in grid:
         return

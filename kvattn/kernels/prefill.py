@@ -4,18 +4,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels import records, tuning
-from kvattn.kernels.attention import (
-    Inputs,
-    Query,
-    State,
-    attend_tile,
-    empty_state,
-    find_pages,
-    find_rows,
-    load_query,
-    settle,
-    store_result,
-)
+from kvattn.kernels.attention import Inputs, attend_range, load_query, settle, start_state, store_result
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch
 from kvattn.kernels.records import find_item, header
@@ -57,30 +46,9 @@ def _prefill(inputs: Inputs, result: Result, V: tl.constexpr, T: tl.constexpr) -
     inner = tl.cdiv(tl.maximum(last - left, 0), T.keys) * T.keys
     outer = tl.maximum(common // T.keys * T.keys, inner)
 
-    state = empty_state(T.rows, V.value_width)
+    state = start_state(V, T)
     if V.windowed:
-        state = _attend_range(state, query, inputs, low, tl.minimum(inner, high), V, T, EDGE=True)
-    state = _attend_range(state, query, inputs, inner, outer, V, T, EDGE=False)
-    state = _attend_range(state, query, inputs, outer, high, V, T, EDGE=True)
+        state = attend_range(state, query, inputs, low, tl.minimum(inner, high), V, T, EDGE=True)
+    state = attend_range(state, query, inputs, inner, outer, V, T, EDGE=False)
+    state = attend_range(state, query, inputs, outer, high, V, T, EDGE=True)
     store_result(result, settle(state, query, inputs, V), query.token, query.head, query.live, V)
-
-
-@triton.jit
-def _attend_range(
-    state: State,
-    query: Query,
-    inputs: Inputs,
-    begin: tl.tensor,
-    end: tl.tensor,
-    V: tl.constexpr,
-    T: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> State:
-    """Page ids are read one tile ahead by hand, which here beats leaving them to Triton's pipeliner."""
-    pages = find_pages(query, inputs, begin + tl.arange(0, T.keys), end, V, EDGE)
-    for start in range(begin, end, T.keys):
-        keys = start + tl.arange(0, T.keys)
-        next_pages = find_pages(query, inputs, keys + T.keys, end, V, EDGE)
-        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE)
-        pages = next_pages
-    return state

@@ -22,23 +22,31 @@ _HUGE = tl.constexpr(2.0**24)
 @triton.jit
 def cap_scores(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
     """`tanh(scores * scale / CAP)`. The GPU's own tanh is too coarse once multiplied by the cap."""
-    tanh = 1.0 - 2.0 / (tl.exp2(scores * (scale * (2.0 * LOG2_E / CAP))) + 1.0)
-    if PRECISE or CAP > 256.0:  # near 0 that subtraction cancels, which a large cap would magnify
+    power = tl.exp2(scores * (scale * (2.0 * LOG2_E / CAP)))
+    if not PRECISE and CAP <= 256.0:
+        root = tl.rsqrt(0.5 * power + 0.5)  # one instruction, where a division is five
+        tanh = 1.0 - root * root
+    else:  # near 0 that subtraction cancels, which a large cap would magnify
         x = scores * (scale / CAP)
         square = x * x
         series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0)))
-        tanh = tl.where(square < 0.04, series, tanh)
+        tanh = tl.where(square < 0.04, series, 1.0 - 2.0 / (power + 1.0))
     return tanh
 
 
 @triton.jit
-def advance(top: tl.tensor, unit: tl.tensor, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def advance(
+    top: tl.tensor, unit: tl.tensor, offset: tl.tensor, SLACK: tl.constexpr = 0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take in each row's top score in a new tile. Return `(slope, base, fade, offset)`.
 
     The tile's weights are then `exp2(score * slope - base)`, and what came before is multiplied by `fade`.
+    A row's offset stays where it is unless a weight would exceed `2^SLACK`.
     """
     exact_unit = _round_up(unit)
     new_offset = tl.maximum(offset, top * tl.where(tl.abs(top * unit) < _HUGE, unit, exact_unit))
+    if SLACK:
+        new_offset = tl.where(new_offset - offset > SLACK, new_offset, offset)
     base = or_zero(new_offset)
     return tl.where(tl.abs(base) < _HUGE, unit, exact_unit), base, tl.exp2(offset - base), new_offset
 

@@ -78,9 +78,7 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
     lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
 
     def settings(rows: int, keys: int, warps: int) -> Settings:
-        # Triton gives half of the stages after the first to page ids, so five stages hold two tiles.
-        stages = 5 if _fits(v, gpu, rows, keys) else 1
-        return Settings(Tile(rows, heads, keys), Options(warps, stages, not v.fp32))
+        return Settings(Tile(rows, heads, keys), Options(warps, _stages(v, gpu, rows, keys), not v.fp32))
 
     def policy(per_processor: int, granule: int) -> Policy:
         pack, columns = _pack(v), v.kv_heads * triton.cdiv(v.group, heads)
@@ -99,29 +97,40 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
 
     tall = settings(tallest, keys, 4)
     general = Crew(policy(4 if lean else 2, keys), settings(lowest, keys, 2 if lean else 4), tall)
-    if invariant or v.fp8 or v.fp32 or lowest > 16 or not _fits(v, gpu, lowest, 2 * keys):
+    if invariant or v.fp32 or lowest > 16 or not _fits(v, gpu, lowest, 2 * keys):
         return general, None
+    if v.fp8:
+        paired = lean and v.fp8_pairs and gpu.hopper  # only then is a tile of four times the keys known to fit
+        return general, Crew(policy(1, 4 * keys), settings(lowest, 4 * keys, 8), tall) if paired else None
     return general, Crew(policy(1, 2 * keys), settings(lowest, 2 * keys, 4), tall)
 
 
-def prefill(v: Variant, gpu: Gpu) -> Settings:
+def prefill(v: Variant, gpu: Gpu, plain: bool) -> Settings:
+    """For the portable kernel. `plain` is for a call with no ALiBi and no mask, which each take many registers."""
     width, keys = max(v.head_width, v.value_width), _keys(v, gpu)
+    if gpu.hopper and plain and width <= 128 and not (v.fp32 or v.fp8 or v.soft_cap):
+        # A whole item halves the reads from L2. In these registers and stages, two such programs share a processor.
+        return Settings(Tile(ITEM_ROWS, _pack(v), keys), Options(8, 3, maxnreg=128))
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
-    return Settings(Tile(rows, _pack(v), keys), Options(4, 3 if _fits(v, gpu, rows, keys) else 1, not v.fp32))
+    return Settings(Tile(rows, _pack(v), keys), Options(4, _stages(v, gpu, rows, keys), not v.fp32))
+
+
+def hopper_tile(v: Variant, window: int | None) -> Tile:
+    """Four tiles and the queries fill shared memory. A narrow window would leave most of a long tile masked."""
+    return Tile(ITEM_ROWS, _pack(v), keys=64 if v.head_dim > 128 or (window is not None and window <= 128) else 128)
 
 
 def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
     heads, width = min(max(triton.next_power_of_2(v.group), 4), 8), max(v.head_width, 32)
     tile_bytes = SCORE_TILE * v.summary_rows * width
     unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
-    hopper = (gpu.backend, gpu.arch) == ("cuda", 90)
     # With four warps, Blackwell's products would go through tensor memory, which takes minutes to compile.
     warps = 2 if gpu.at_least(100) else 4
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
     policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
-    return Scorer(policy, ScoreShape(heads, width, hopper, unrolled), Options(warps, stages))
+    return Scorer(policy, ScoreShape(heads, width, gpu.hopper, unrolled), Options(warps, stages))
 
 
 def _pack(v: Variant) -> int:
@@ -136,6 +145,11 @@ def _row_bytes(v: Variant) -> int:
 def _keys(v: Variant, gpu: Gpu) -> int:
     tile_bytes = (16 << 10) if gpu.shared_bytes >= 96 << 10 else (8 << 10)
     return min(max(tile_bytes // _row_bytes(v), 16), 32 if v.fp32 else 64)
+
+
+def _stages(v: Variant, gpu: Gpu, rows: int, keys: int) -> int:
+    """Triton gives half of the stages after the first to page ids, so five stages hold two tiles."""
+    return 5 if _fits(v, gpu, rows, keys) else 1
 
 
 def _fits(v: Variant, gpu: Gpu, rows: int, keys: int) -> bool:

@@ -25,6 +25,7 @@ class Variant:
     page_size: int
     fp32: bool
     fp8: str | None
+    fp8_pairs: bool  # a row of values can be read as uint16, and each half of it fills a matrix product
     soft_cap: float | None
     windowed: bool
     cuda: bool
@@ -58,6 +59,7 @@ class Variant:
             page_size,
             fp32=dtypes[0] == torch.float32,
             fp8=_FP8_NAMES.get(dtypes[1]),
+            fp8_pairs=dtypes[1] in _FP8_NAMES and dtypes[0] != torch.float32 and dims[1] % 2 == 0 and dims[1] > 16,
             soft_cap=soft_cap,
             windowed=windowed,
             cuda=gpu.backend == "cuda",

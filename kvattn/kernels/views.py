@@ -83,6 +83,10 @@ class Scoring(NamedTuple):
     mask: Matrix | None  # [tokens, new tokens]
     bits: Bits | None = None
 
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or self.bits is not None
+
 
 class Result(NamedTuple):
     """Where finished rows go, and the sinks that join them on the way."""
@@ -99,8 +103,18 @@ def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def slot_starts(pages: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    within = head.to(tl.int64) * pages.head_stride + row.to(tl.int64) * pages.row_stride
-    return pages.data + (within + page.to(tl.int64) * pages.page_stride)
+    within = _offset(head, pages.head_stride) + _offset(row, pages.row_stride)
+    return pages.data + within + _offset(page, pages.page_stride)
+
+
+@triton.jit
+def _offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Unsigned, the product of two 32-bit numbers is one instruction. Signed, it is five."""
+    if index.dtype.primitive_bitwidth == 32:
+        index = index.to(tl.uint32)
+    if stride.dtype.primitive_bitwidth == 32:
+        stride = stride.to(tl.uint32)
+    return index.to(tl.int64) * stride.to(tl.int64)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from kvattn.cache.paged import Layer
-from kvattn.kernels import gpu
+from kvattn.kernels import gpu, tuning
 from kvattn.kernels.attention import Inputs
 from kvattn.kernels.views import Result
 from kvattn.providers.triton import TritonProvider
@@ -18,7 +18,7 @@ _HEAD_SIZES = (64, 128, 256)
 def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str | None:
     """Why the Gluon kernel cannot serve these layers, if it cannot."""
     card = gpu.find(device)
-    if (card.backend, card.arch) != ("cuda", 90):
+    if not card.hopper:
         name = {"cuda": f"sm_{card.arch}", "interpreter": "Triton's interpreter"}.get(card.backend, card.arch)
         return f"its kernel is for sm_90, and this is {name}"
     if spec.dtype == torch.float32 or spec.kv_dtype != spec.dtype:
@@ -48,6 +48,7 @@ class HopperProvider(TritonProvider):
         super().__init__(spec, page_size, device)
         self._strict = self.needs_aligned_cache = strict
         self._failure: str | None = None
+        self._tile = tuning.hopper_tile(self.variant, spec.window)
 
     def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
         if self._strict and (reason := _declines(layer.aligned, alibi, mask)):
@@ -65,12 +66,11 @@ class HopperProvider(TritonProvider):
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
         scoring = inputs.scoring
-        masked = scoring.mask is not None or scoring.bits is not None
-        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, masked)):
+        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, scoring.masked)):
             try:
                 from kvattn.kernels.hopper.prefill import prefill
 
-                return prefill(self.gpu, self.variant, self._prefill.tile.heads, most_items, inputs, result)
+                return prefill(self.gpu, self.variant, self._tile, most_items, inputs, result)
             except Exception as error:  # Gluon's API moves between releases, and can fail in any way
                 if self._strict or gpu.TRITON_VERSION <= gpu.NEWEST_TESTED_TRITON:
                     raise

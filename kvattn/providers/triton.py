@@ -50,7 +50,7 @@ class TritonProvider(Provider[Work]):
         )
         self._general, self._small = tuning.crews(self.variant, self.gpu, spec.batch_invariant)
         self._short_len = self._general.policy.short_len
-        self._prefill = tuning.prefill(self.variant, self.gpu)
+        self._prefill = {plain: tuning.prefill(self.variant, self.gpu, plain) for plain in (False, True)}
         self._sparse = spec.summary and sparse.Sparse(
             spec.summary, self.gpu, self.variant, self._general.policy, device
         )
@@ -148,10 +148,12 @@ class TritonProvider(Provider[Work]):
             picks = self._sparse.pick(work.scoring, layer, inputs, call)
         if shortest <= short_len:
             crew, low_len, rest = work.crew, work.crew.low_len, (inputs, result, work.parts, picks)
+            beside = longest > short_len and picks is None
             if longest_short <= low_len or work.exact is None:
-                decode(self.gpu, self.variant, crew.low, policy.workers, 0, *rest)
+                decode(self.gpu, self.variant, crew.low, policy.workers, 0, beside, *rest)
+                beside = picks is None
             if longest_short > low_len:
-                decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, *rest)
+                decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, beside, *rest)
         if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
             merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
         if result.out.data is not call.out:
@@ -161,11 +163,12 @@ class TritonProvider(Provider[Work]):
         return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._short_len + 1)]
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
-        prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result)
+        plain = inputs.scoring.slopes is None and not inputs.scoring.masked
+        prefill(self.gpu, self.variant, self._prefill[plain], most_items, inputs, result)
 
     def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
         crew, small = self._general, self._small
-        if small and requests <= crew.policy.workers and short_len <= small.low_len:
+        if small and requests <= small.policy.workers and short_len <= small.low_len:
             crew = small
         parts = Parts.allocate(schedule.most_parts(requests, crew.policy), short_len, self.variant, self.device)
         return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, exact)

@@ -12,13 +12,15 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from kvattn.kernels import records, softmax
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import Channels, Job, collect, key_tiles
-from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, sum_in_thread, unpack
+from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, rescale, sum_in_thread, unpack
 from kvattn.kernels.hopper.ring import acquire, release
 from kvattn.kernels.records import Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
 from kvattn.kernels.views import Result, row_starts
 
 ROWS = gl.constexpr(64)
+# Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
+_SLACK = gl.constexpr(8)
 
 
 @gluon.jit
@@ -41,7 +43,6 @@ def consume(
     reach = header(schedule, records.LEFT), header(schedule, records.RIGHT)
     unit = (scale if V.soft_cap is None else gl.to_tensor(V.soft_cap)) * LOG2_E
 
-    q_tile = channels.q.tiles.index(HALF).reshape([ROWS, V.head_dim])
     if HOLDS_Q:
         held = pack(gl.full([ROWS, V.head_dim], 0, DTYPE, q_layout))
     no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
@@ -55,6 +56,8 @@ def consume(
     while job.high >= 0:
         ending, ended, ended_offset = left == 0, job, offset
         key -= T.keys
+        # `n >> 31` is 0. Were this address known not to change, those of all its slices would be kept in registers.
+        q_tile = channels.q.tiles.index(HALF if HOLDS_Q else HALF + (n >> 31)).reshape([ROWS, V.head_dim])
         if ending:
             turn += 1
             job = collect(channels.jobs, turn, 4)
@@ -79,7 +82,7 @@ def consume(
         if not HOLDS_Q:
             release(channels.q, 2 * turn, left == 0)
         scores = _score(scores, scale, job, key, reach, HALF, V, T)
-        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(scores, folded), 1), unit, offset)
+        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(scores, folded), 1), unit, offset, _SLACK)
         # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
         # again on a barrier that we hold passes at once, and its branch ends the basic block.
         acquire(channels.v, n)
@@ -93,7 +96,7 @@ def consume(
         exact = gl.exp2(scores * by_row(slope, score_layout) - by_row(base, score_layout))
         totals = totals * fade[:, None] + sum_in_thread(exact, folded)
         weights = operand(exact, DTYPE, value_layout)
-        values *= by_row(fade, value_layout)
+        values = rescale(values, by_row(fade, value_layout))
         adding = not ending
         n += 1
 

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvattn.checks import UNPAGED
-from kvattn.kernels import tuning
 from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.hopper.consumer import ROWS, consume
@@ -37,28 +36,12 @@ class _TensorMap(TensorDescriptor, Descriptor):
         return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
 
 
-def prefill(gpu: Gpu, v: Variant, heads: int, most_items: int, inputs: Inputs, result: Result) -> None:
-    """`heads` is the number of query heads in an item."""
-    tile = Tile(tuning.ITEM_ROWS, heads, keys=64 if v.head_dim > 128 else 128)  # four tiles and q fill shared memory
+def prefill(gpu: Gpu, v: Variant, tile: Tile, most_items: int, inputs: Inputs, result: Result) -> None:
     q: torch.Tensor = inputs.q.data
-    q_map = _TensorMap(q, q.shape, q.stride(), [ROWS.value // heads, heads, v.head_dim], _LAYOUTS[3])
-    k_map, v_map = (_map_pages(pages, v, tile) for pages in inputs.cache)
-    grid = (min(gpu.processors, most_items), 1, 1)
-    launch(
-        _hopper_prefill,
-        gpu,
-        grid,
-        _OPTIONS,
-        q_map,
-        k_map,
-        v_map,
-        inputs.table,
-        inputs.schedule,
-        inputs.scoring.scale,
-        result,
-        v,
-        tile,
-    )
+    q_map = _TensorMap(q, q.shape, q.stride(), [ROWS.value // tile.heads, tile.heads, v.head_dim], _LAYOUTS[3])
+    maps = q_map, _map_pages(inputs.cache.k, v, tile), _map_pages(inputs.cache.v, v, tile)
+    arguments = *maps, inputs.table, inputs.schedule, inputs.scoring.scale, result
+    launch(_hopper_prefill, gpu, (min(gpu.processors, most_items), 1, 1), _OPTIONS, *arguments, v, tile)
 
 
 def _map_pages(pages: Pages, v: Variant, tile: Tile) -> _TensorMap:

@@ -1,4 +1,4 @@
-"""Changes of register layout that move no data between threads."""
+"""Work on a product's registers that moves no data between threads."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -36,3 +36,11 @@ def pack(x: gl.tensor) -> gl.tensor:
 def unpack(words: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape([words.shape[0], words.shape[1] * 2])
     return gl.convert_layout(halves.to(DTYPE, bitcast=True), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """`x * factor`, skipped where the factor is 1. That saves no cycle, but power, which is what limits the clock."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.neu.f32 p, $2, 1.0; @p mul.f32 $0, $0, $2; }", "=f,0,f", [x, factor], gl.float32, True, 1
+    )
