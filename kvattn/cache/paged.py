@@ -19,6 +19,7 @@ class Layer(NamedTuple):
     v_scale: torch.Tensor | None
     aligned: bool  # every row of keys, values and summaries starts on a 16-byte boundary
     summaries: torch.Tensor | None = None  # uint8 [pages, bytes]: see `summaries.py`
+    memo: dict[str, Any] | None = None  # where a provider may keep what it makes of the above
 
     @classmethod
     def of(
@@ -30,7 +31,7 @@ class Layer(NamedTuple):
         summaries: torch.Tensor | None = None,
     ) -> "Layer":
         aligned = all(checks.is_aligned(pages) for pages in (keys, values, summaries) if pages is not None)
-        return cls(keys, values, k_scale, v_scale, aligned, summaries)
+        return cls(keys, values, k_scale, v_scale, aligned, summaries, {})
 
 
 class PagedKVCache(Handled):

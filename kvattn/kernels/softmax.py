@@ -21,7 +21,7 @@ _HUGE = tl.constexpr(2.0**24)
 
 @triton.jit
 def cap_scores(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
-    """`tanh(scores * scale / CAP)`. The GPU's own tanh is too coarse once multiplied by the cap."""
+    """`tanh(scores * scale / CAP)`. The precision that GPUs promise for their own is too little, times the cap."""
     power = tl.exp2(scores * (scale * (2.0 * LOG2_E / CAP)))
     if not PRECISE and CAP <= 256.0:
         root = tl.rsqrt(0.5 * power + 0.5)  # one instruction, where a division is five

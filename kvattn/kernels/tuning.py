@@ -117,7 +117,7 @@ def prefill(v: Variant, gpu: Gpu, plain: bool) -> Settings:
 
 def hopper_tile(v: Variant, window: int | None) -> Tile:
     """Four tiles and the queries fill shared memory. A narrow window would leave most of a long tile masked."""
-    return Tile(ITEM_ROWS, _pack(v), keys=64 if v.head_dim > 128 or (window is not None and window <= 128) else 128)
+    return Tile(ITEM_ROWS, _pack(v), keys=64 if v.head_dim > 128 or (window is not None and window <= 256) else 128)
 
 
 def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:

@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from kvattn.checks import is_aligned
 from kvattn.kernels.launch import Stride
 
 Pointer = Any  # a torch.Tensor on the host, a pointer inside a kernel
@@ -24,12 +23,12 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, x: torch.Tensor) -> "Rows":
         """An unaligned tensor is copied: that is cheap beside attention, and halves what must be compiled."""
-        aligned = x.shape[2] * x.itemsize % 16 == 0
-        strides = x.stride()
-        if aligned and (0 in strides or not is_aligned(x)):
+        (tokens, _, dim), strides, size = x.shape, x.stride(), x.itemsize
+        aligned = dim * size % 16 == 0
+        if aligned and (0 in strides or (x.data_ptr() | (strides[0] | strides[1]) * size) % 16):
             x = x.new_empty(x.shape).copy_(x)
             strides = x.stride()
-        return cls(x, strides[0], strides[1], x.shape[0], aligned)
+        return cls(x, strides[0], strides[1], tokens, aligned)
 
 
 class Pages(NamedTuple):

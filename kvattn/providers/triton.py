@@ -174,10 +174,13 @@ class TritonProvider(Provider[Work]):
         return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, exact)
 
     def _cache(self, layer: Layer) -> Cache:
-        return Cache(
-            Pages.of(layer.keys, self._unit_scale if layer.k_scale is None else layer.k_scale, layer.aligned),
-            Pages.of(layer.values, self._unit_scale if layer.v_scale is None else layer.v_scale, layer.aligned),
-        )
+        memo = {} if layer.memo is None else layer.memo
+        if (cache := memo.get("views")) is None:
+            cache = memo["views"] = Cache(
+                Pages.of(layer.keys, self._unit_scale if layer.k_scale is None else layer.k_scale, layer.aligned),
+                Pages.of(layer.values, self._unit_scale if layer.v_scale is None else layer.v_scale, layer.aligned),
+            )
+        return cache
 
     def _entries(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> Entries:
         return Entries(Rows.of(kv[0]), Rows.of(kv[1]), self._cache(layer))

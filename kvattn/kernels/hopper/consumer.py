@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from kvattn.kernels import records, softmax
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import Channels, Job, collect, key_tiles
-from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, rescale, sum_in_thread, unpack
+from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, rescale, rough_tanh, sum_in_thread, unpack
 from kvattn.kernels.hopper.ring import acquire, release
 from kvattn.kernels.records import Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
@@ -21,6 +21,7 @@ from kvattn.kernels.views import Result, row_starts
 ROWS = gl.constexpr(64)
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)
+_ROUGH_CAP = gl.constexpr(64.0)  # up to which `rough_tanh` moves a weight by less than float16 rounds it
 
 
 @gluon.jit
@@ -122,7 +123,9 @@ def _score(
     T: gl.constexpr,
 ) -> gl.tensor:
     """Cap the scores, and mask them if this tile has a key that one of the rows cannot see."""
-    if V.soft_cap is not None:
+    if V.soft_cap is not None and V.soft_cap <= _ROUGH_CAP:
+        scores = rough_tanh(scores * (scale / V.soft_cap))
+    elif V.soft_cap is not None:
         scores = softmax.cap_scores(scores, scale, V.soft_cap, False)
     left, right = reach
     TOKENS: gl.constexpr = ROWS // T.heads
