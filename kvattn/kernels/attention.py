@@ -186,10 +186,16 @@ def settle(state: State, query: Query, inputs: Inputs, V: tl.constexpr) -> State
 
 @triton.jit
 def store_result(
-    result: Result, state: State, token: tl.tensor, head: tl.tensor, live: tl.tensor, V: tl.constexpr
+    result: Result,
+    state: State,
+    token: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    V: tl.constexpr,
+    KEEP: tl.constexpr = False,
 ) -> None:
     factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
-    store_rows(row_starts(result.out, token, head), live, state.weighted * factor[:, None], V.value_dim)
+    store_rows(row_starts(result.out, token, head), live, state.weighted * factor[:, None], V.value_dim, KEEP)
     if result.lse is not None:
         tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, lse, live)
 

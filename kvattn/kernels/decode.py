@@ -114,7 +114,7 @@ def _decode(
                 query, state = _attend_picked(inputs, picks, request, begin, end, first_head, V, T)
             state = settle(state, query, inputs, V)
             if part == NONE:
-                store_result(result, state, query.token, query.head, query.live, V)
+                store_result(result, state, query.token, query.head, query.live, V, KEEP=True)
             else:
                 store_part(parts, part, state, query, V)
     if (beside != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
@@ -152,6 +152,6 @@ def _attend_picked(
 @triton.jit
 def store_part(parts: Parts, part: tl.tensor, state: State, query: Query, V: tl.constexpr) -> None:
     values, offset = part_starts(parts, part, query.token - query.request.first_token, query.head, V)
-    store_rows(values, query.live, state.weighted, V.value_width)
+    store_rows(values, query.live, state.weighted, V.value_width, KEEP=True)
     tl.store(offset, state.offset, query.live)
     tl.store(offset + 1, state.total, query.live)

@@ -63,7 +63,7 @@ def merge_parts(
     state = empty_state(head.shape[0], V.value_width)
     for start in range(0, count, BLOCK):
         values_at, offset_at = part_starts(parts, first + start, new, head, V)
-        loaded = ()  # all of a block's loads are in flight before the first is needed
+        loaded, top = (), state.offset  # all of a block's loads are in flight before the first is needed
         for index in tl.static_range(BLOCK):
             live = tl.full(head.shape, index < count - start, tl.int1)
             weighted = load_rows(values_at + index * V.value_width, live, V.value_width, V.value_width)
@@ -71,17 +71,29 @@ def merge_parts(
             total = tl.load(offset_at + (2 * index + 1), live, other=0.0)
             loaded = loaded + ((weighted, offset, total),)  # type: ignore[assignment]
         for index in tl.static_range(BLOCK):
-            state = combine(state, State(*loaded[index]))
+            top = tl.maximum(top, loaded[index][1])
+        state = _faded(state, top)
+        for index in tl.static_range(BLOCK):
+            state = _add(state, _faded(State(*loaded[index]), top))
     return state
 
 
 @triton.jit
 def combine(a: State, b: State) -> State:
     offset = tl.maximum(a.offset, b.offset)
-    base = softmax.or_zero(offset)
-    fade_a, fade_b = tl.exp2(a.offset - base), tl.exp2(b.offset - base)
-    weighted = a.weighted * fade_a[:, None] + b.weighted * fade_b[:, None]
-    return State(weighted, offset, a.total * fade_a + b.total * fade_b)
+    return _add(_faded(a, offset), _faded(b, offset))
+
+
+@triton.jit
+def _faded(state: State, offset: tl.tensor) -> State:
+    """The same state, against an offset that is no lower."""
+    fade = tl.exp2(state.offset - softmax.or_zero(offset))
+    return State(state.weighted * fade[:, None], offset, state.total * fade)
+
+
+@triton.jit
+def _add(a: State, b: State) -> State:
+    return State(a.weighted + b.weighted, a.offset, a.total + b.total)
 
 
 @triton.jit

@@ -105,12 +105,15 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
     return general, Crew(policy(1, 2 * keys), settings(lowest, 2 * keys, 4), tall)
 
 
-def prefill(v: Variant, gpu: Gpu, plain: bool) -> Settings:
-    """For the portable kernel. `plain` is for a call with no ALiBi and no mask, which each take many registers."""
+def prefill(v: Variant, gpu: Gpu) -> Settings:
+    """For the portable kernel. On Hopper a program takes a whole item, which halves its reads from L2."""
     width, keys = max(v.head_width, v.value_width), _keys(v, gpu)
-    if gpu.hopper and plain and width <= 128 and not (v.fp32 or v.fp8 or v.soft_cap):
-        # A whole item halves the reads from L2. In these registers and stages, two such programs share a processor.
-        return Settings(Tile(ITEM_ROWS, _pack(v), keys), Options(8, 3, maxnreg=128))
+    if gpu.hopper and not v.fp32 and width <= 256:
+        if width == 256:
+            return Settings(Tile(ITEM_ROWS, _pack(v), 32), Options(8, 5))
+        if v.fp8:
+            return Settings(Tile(ITEM_ROWS, _pack(v), 128), Options(8, 5))
+        return Settings(Tile(ITEM_ROWS, _pack(v), 64), Options(8, 3, maxnreg=128))  # so that two share a processor
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
     return Settings(Tile(rows, _pack(v), keys), Options(4, _stages(v, gpu, rows, keys), not v.fp32))
 

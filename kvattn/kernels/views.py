@@ -82,10 +82,6 @@ class Scoring(NamedTuple):
     mask: Matrix | None  # [tokens, new tokens]
     bits: Bits | None = None
 
-    @property
-    def masked(self) -> bool:
-        return self.mask is not None or self.bits is not None
-
 
 class Result(NamedTuple):
     """Where finished rows go, and the sinks that join them on the way."""
@@ -136,6 +132,10 @@ def load_rows(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.c
 
 
 @triton.jit
-def store_rows(starts: tl.tensor, live: tl.tensor, rows: tl.tensor, DIM: tl.constexpr) -> None:
+def store_rows(
+    starts: tl.tensor, live: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, KEEP: tl.constexpr = False
+) -> None:
+    """`KEEP` is for a small result that the next kernel reads: it should outlast the keys that stream through L2."""
     WIDTH: tl.constexpr = rows.shape[1]
-    tl.store(starts[:, None] + tl.arange(0, WIDTH)[None, :], rows, _within(live, DIM, WIDTH))
+    at = starts[:, None] + tl.arange(0, WIDTH)[None, :]
+    tl.store(at, rows, _within(live, DIM, WIDTH), eviction_policy="evict_last" if KEEP else "")

@@ -66,7 +66,8 @@ class HopperProvider(TritonProvider):
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
         scoring = inputs.scoring
-        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, scoring.masked)):
+        masked = scoring.mask is not None or scoring.bits is not None
+        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, masked)):
             try:
                 from kvattn.kernels.hopper.prefill import prefill
 

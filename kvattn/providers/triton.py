@@ -50,7 +50,7 @@ class TritonProvider(Provider[Work]):
         )
         self._general, self._small = tuning.crews(self.variant, self.gpu, spec.batch_invariant)
         self._short_len = self._general.policy.short_len
-        self._prefill = {plain: tuning.prefill(self.variant, self.gpu, plain) for plain in (False, True)}
+        self._prefill = tuning.prefill(self.variant, self.gpu)
         self._sparse = spec.summary and sparse.Sparse(
             spec.summary, self.gpu, self.variant, self._general.policy, device
         )
@@ -163,8 +163,7 @@ class TritonProvider(Provider[Work]):
         return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._short_len + 1)]
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
-        plain = inputs.scoring.slopes is None and not inputs.scoring.masked
-        prefill(self.gpu, self.variant, self._prefill[plain], most_items, inputs, result)
+        prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result)
 
     def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
         crew, small = self._general, self._small

@@ -12,7 +12,16 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from kvattn.kernels import records, softmax
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import Channels, Job, collect, key_tiles
-from kvattn.kernels.hopper.registers import by_row, max_in_thread, operand, pack, rescale, rough_tanh, sum_in_thread, unpack
+from kvattn.kernels.hopper.registers import (
+    by_row,
+    max_in_thread,
+    operand,
+    pack,
+    rescale,
+    rough_tanh,
+    sum_in_thread,
+    unpack,
+)
 from kvattn.kernels.hopper.ring import acquire, release
 from kvattn.kernels.records import Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
@@ -21,7 +30,7 @@ from kvattn.kernels.views import Result, row_starts
 ROWS = gl.constexpr(64)
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)
-_ROUGH_CAP = gl.constexpr(64.0)  # up to which `rough_tanh` moves a weight by less than float16 rounds it
+_ROUGH_CAP = gl.constexpr(64.0)  # up to this cap, `rough_tanh` moves a weight by about as much as float16 rounds it
 
 
 @gluon.jit
@@ -40,7 +49,8 @@ def consume(
     q_layout: gl.constexpr = gl.DotOperandLayout(0, score_layout, 2)
     DTYPE: gl.constexpr = channels.q.tiles.dtype
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next job's.
-    HOLDS_Q: gl.constexpr = V.head_dim <= 128
+    # A soft cap needs those registers for a second copy of the scores.
+    HOLDS_Q: gl.constexpr = V.head_dim <= (128 if V.soft_cap is None else 64)
     reach = header(schedule, records.LEFT), header(schedule, records.RIGHT)
     unit = (scale if V.soft_cap is None else gl.to_tensor(V.soft_cap)) * LOG2_E
 

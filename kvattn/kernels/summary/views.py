@@ -70,9 +70,13 @@ def part_mass(scores: Scores, part: tl.tensor, head: tl.tensor, V: tl.constexpr)
 
 @triton.jit
 def scatter(pointers: tl.tensor, words: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
-    """Store 32-bit values from wherever they are. `tl.store` would first rearrange them through shared memory."""
+    """Store 32-bit values from wherever they are. `tl.store` would first rearrange them through shared memory.
+
+    The next kernel reads them, so L2 is asked to keep them before the summaries that stream through it.
+    """
     if V.cuda:
-        ASM: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; } // $0"
+        POLICY: tl.constexpr = "{ .reg .b64 keep; createpolicy.fractional.L2::evict_last.b64 keep, 1.0; .reg .pred p;"
+        ASM: tl.constexpr = POLICY + "setp.ne.b32 p, $3, 0; @p st.global.L2::cache_hint.b32 [$1], $2, keep; } // $0"
         arguments = [pointers.to(tl.int64), words.to(tl.int32, bitcast=True), live.to(tl.int32)]
         tl.inline_asm_elementwise(ASM, "=r,l,r,r", arguments, tl.int32, False, 1)
     else:
