@@ -79,6 +79,9 @@ def compile_for(target):
         launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
         if target == "sm_90":
+            for dim, kv_dtype in ((128, torch.float8_e4m3fn), (256, torch.bfloat16)):  # the most shared memory
+                wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
+                serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve(llama, (100,), provider="hopper")
             serve(
                 AttentionSpec(8, 4, 256, torch.float16, window=9, soft_cap=30.0),

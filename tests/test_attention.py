@@ -127,6 +127,12 @@ def test_fp8_cache(provider, dtype, kv_dtype, scales):
     make_batch(provider, SHORT, make_spec(dtype=dtype, kv_dtype=kv_dtype), scales=scales).forward_and_check()
 
 
+@pytest.mark.parametrize("kv_dtype", [E4M3, E5M2])
+@pytest.mark.parametrize(("dim", "requests"), [(128, 2), (128, 70 if GPU else 3), (48, 2), (17, 2)])
+def test_fp8_decode_keeps_the_channels_of_its_values_in_order(provider, kv_dtype, dim, requests):
+    make_batch(provider, [(1, 300)] * requests, make_spec(dim=dim, kv_dtype=kv_dtype)).attend_and_check()
+
+
 @pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
 def test_fp8_cache_takes_queries_outside_the_range_of_fp16(provider, size):
     batch = make_batch(provider, SHORT, make_spec(kv_dtype=E4M3, scale=0.125 / size))

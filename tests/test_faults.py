@@ -131,6 +131,32 @@ def test_merging_empty_states():
     assert lse.flatten().tolist() == [-math.inf, pytest.approx(1.5)]
 
 
+@pytest.mark.parametrize("step", [-9, -5, -2, 2, 5, 9])
+def test_scores_that_climb_from_tile_to_tile(provider, step):
+    """In logits for each 128 keys, and so on either side of the growth that the Hopper kernel lets pass unscaled."""
+    batch = make_batch(provider, [(1, 640), (70, 640)], make_spec((1, 1), dtype=FP16)).fill_new_tokens()
+    batch.q[..., 0] = 8
+    for request in range(2):
+        batch.pages[0][(*batch.index(request, 0, 640), 0, 0)] = (torch.arange(640) // 128 * step).to(DEVICE, FP16)
+    batch.check(batch.backend.attend(0, batch.q, batch.backend.plan(batch.metadata()), return_lse=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [[(3000, 3000), (1, 5)], [(20, 20), (1, 60_000), (7, 9)]])
+def test_next_kernel_sees_all_rows_though_prefill_and_decode_run_together(provider, requests):
+    batch = make_batch(provider, requests, make_spec((8, 2), 128, rotary=Rotary(1e4, 65536)))
+    plan = batch.backend.plan(batch.metadata(on_device=True))
+    want = batch.backend.forward(0, batch.q, batch.k, batch.v, plan)
+    batch.check(want)
+    copies = []
+    torch.cuda._sleep(50_000_000)  # so that the launches queue up
+    for _ in range(20):
+        out = torch.full_like(want, math.nan)
+        copies.append(batch.backend.forward(0, batch.q, batch.k, batch.v, plan, out=out).clone())
+    for copy in copies:
+        assert_same_bits(copy, want)
+
+
 def test_window_of_one_gives_each_row_its_own_value(provider):
     batch = make_batch(provider, [(300, 300)], make_spec((1, 1), window=1))
     assert_same_bits(batch.attend_and_check()[0].double(), batch.stored(0)[1])
