@@ -10,7 +10,7 @@ import torch
 def microseconds_per_layer(
     runs: Mapping[str, Callable[[int], object]], layers: int, rounds: int = 25
 ) -> dict[str, float]:
-    """The median replay of a CUDA graph that calls each function on every layer."""
+    """The typical replay of a CUDA graph that calls each function on every layer."""
     graphs = {name: _capture(run, layers) for name, run in runs.items()}
     names = list(graphs)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
@@ -24,9 +24,14 @@ def microseconds_per_layer(
             end.record()
             end.synchronize()
             events[name].append((start, end))
-    return {
-        name: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1e3 / layers for name, pairs in events.items()
-    }
+    return {name: _typical([a.elapsed_time(b) for a, b in pairs]) * 1e3 / layers for name, pairs in events.items()}
+
+
+def _typical(times: list[float]) -> float:
+    """The mean without the highest and lowest tenths. At its power limit a card alternates between clocks
+    about 10% apart, and a median would jump from one to the other."""
+    cut = len(times) // 10
+    return statistics.fmean(sorted(times)[cut : len(times) - cut])
 
 
 def _capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:

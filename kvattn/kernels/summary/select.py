@@ -280,7 +280,8 @@ def _report_start(job: _Job, report: Report, V: tl.constexpr) -> tl.tensor:
 def _load_masses(job: _Job, scores: Scores, block: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Planes are written in whole tiles, so that loads can be vectors. The last block is not scored."""
     written = (block < tl.cdiv(job.blocks - 1, TILE) * TILE) & (member < V.group)
-    return tl.load(plane_start(scores, job.row, job.kv_head, member, V) + block, written, other=NEVER)
+    at = plane_start(scores, job.row, job.kv_head, member, V) + block
+    return tl.load(at, written, other=NEVER, eviction_policy="evict_first")  # L2 was keeping them only for this
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def part_mass(scores: Scores, part: tl.tensor, head: tl.tensor, V: tl.constexpr)
 def scatter(pointers: tl.tensor, words: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
     """Store 32-bit values from wherever they are. `tl.store` would first rearrange them through shared memory.
 
-    The next kernel reads them, so L2 is asked to keep them before the summaries that stream through it.
+    The next kernel reads them, so they should outlast the summaries that stream through L2.
     """
     if V.cuda:
         POLICY: tl.constexpr = "{ .reg .b64 keep; createpolicy.fractional.L2::evict_last.b64 keep, 1.0; .reg .pred p;"
