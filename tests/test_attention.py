@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 
 import pytest
 import torch
@@ -204,6 +205,16 @@ def test_wrapped_uint8_cache_sees_scales_changed_in_place(provider):
     out = wrapped.forward(0, own.q, own.k, own.v, wrapped.plan(own.metadata()))
     assert_same_bits(out, own.forward_and_check(return_lse=False))
     assert wrapped.cache.key(0) is keys
+
+
+def test_pickled_cache_is_read_where_its_owner_writes(provider):
+    batch = make_batch(provider, [(1, 20)], make_spec(kv_dtype=E4M3))
+    cache = PagedKVCache.wrap(*([pages.view(torch.uint8)] for pages in batch.fill_new_tokens().pages))
+    plan = batch.backend.plan(batch.metadata())
+    assert batch.backend.attend(0, batch.q, plan, cache=cache).any()
+    cache = pickle.loads(pickle.dumps(cache))
+    cache.value(0).zero_()
+    assert not batch.backend.attend(0, batch.q, plan, cache=cache).any()
 
 
 def test_inputs_that_require_grad_leave_no_graph_in_the_cache(provider):

@@ -128,6 +128,10 @@ class PagedKVCache(Handled):
         summary_bytes = None if summaries is None else summaries.shape[1]
         self._form = (*keys.shape, values.shape[3], keys.dtype, keys.device, summary_bytes)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the memos: pickle would give the views in them storage of their own."""
+        return vars(self) | {"_layers": [layer._replace(memo={}) for layer in self._layers]}
+
     def _layer(self, layer: int) -> Layer:
         if torch.compiler.is_compiling():
             raise RuntimeError("torch.compile cannot order direct use of the cache against the backend's writes")

@@ -1,6 +1,8 @@
 """`enable(model)` against eager attention, on whichever transformers is installed."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +45,13 @@ def test_a_left_padded_batch_gives_eager_attentions_tokens(kind):
     eager, ours = pair(kind)
     assert ours.config._attn_implementation == "kvattn"
     assert_same(eager.generate(**BATCH, **GREEDY), ours.generate(**BATCH, **GREEDY))
+
+
+@pytest.mark.checkpoint
+def test_example_in_the_docs_runs():
+    page, names = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert "Paris" in names["tokenizer"].decode(names["out"][0])
 
 
 @pytest.mark.checkpoint
