@@ -12,7 +12,8 @@ from kvattn import AttentionMetadata, Rotary, SummaryDecode, merge_states
 from tests.harness import DEVICE, E4M3, make_backend, make_spec, resident
 from tests.launch_ops import launch_ops
 
-ROTARY, PAGES = Rotary(1e4, 1024), 24
+ROTARY, PAGES = Rotary(1e4, 2048), 24
+LONGEST = 1250  # keys, enough for a chunk to be split
 LAYERS = {  # spec, page size, options of the call
     "plain": (make_spec((8, 2), 128, rotary=ROTARY), 16, ()),
     "windowed": (make_spec((3, 1), 64, window=45, soft_cap=4.0), 48, ("sinks",)),
@@ -30,8 +31,8 @@ WILD = [-1, PAGES, PAGES + 1, 10**6, 2**31 - 1, -(2**31)]
 
 def steps(q_lens, page_size):
     """Keyword arguments for `AttentionMetadata`, each with one thing wrong but the first two."""
-    starts, kv_lens = [0, *accumulate(q_lens)], [701, 333, 190]
-    columns, tokens = -(-701 // page_size), starts[-1]
+    starts, kv_lens = [0, *accumulate(q_lens)], [701, 333, LONGEST]
+    columns, tokens = -(-LONGEST // page_size), starts[-1]
     sound = {"query_start": starts, "kv_lens": kv_lens, "block_table": [[PAGES - 1] * columns] * 3}
     yield sound
     yield sound | {"kv_lens": [0, 1, 2]}
@@ -52,7 +53,7 @@ def run(name):
     for q_lens in ([1, 1, 1], [1, 9, 150]):
         q, k, v = (torch.randn(sum(q_lens), *shape, dtype=spec.dtype).to(DEVICE) for shape in shapes)
         mask = torch.ones(len(q), max(q_lens), dtype=torch.bool, device=DEVICE) if "mask" in options else None
-        static = backend.static_plan(3, len(q), 701) if len(q) > 3 else None
+        static = backend.static_plan(3, len(q), LONGEST) if len(q) > 3 else None
         for step in steps(q_lens, page_size):
             arrays = {field: resident(values) for field, values in step.items()}
             metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask)

@@ -1,8 +1,5 @@
 """Split-KV attention for short queries: decoding, and verifying drafts."""
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
@@ -20,39 +17,12 @@ from kvattn.kernels.attention import (
 )
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch, start_beside
+from kvattn.kernels.parts import Parts, store_part
 from kvattn.kernels.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
 from kvattn.kernels.records import NONE, Request, header, read_details, read_request, record
 from kvattn.kernels.tuning import Settings
 from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Pointer, Result, matrix_row, store_rows
-
-
-class Parts(NamedTuple):
-    """Scratch for partial results: a `State` for each of `[new tokens, q_heads, parts]`.
-
-    The offset and the total stay apart, because their sum in an LSE would lose the total under large scores.
-    """
-
-    data: Pointer  # float32: every row's values, then every row's offset and total
-    rows: int
-    parts: int
-    aligned: bool
-
-    @classmethod
-    def allocate(cls, parts: int, tokens: int, v: Variant, device: torch.device) -> "Parts":
-        rows = parts * tokens * v.q_heads
-        return cls(
-            torch.empty(max(rows, 1) * (v.value_width + 2), dtype=torch.float32, device=device), rows, parts, True
-        )
-
-
-@triton.jit
-def part_starts(
-    parts: Parts, part: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a partial result's values are, and where its offset is. Its total follows the offset."""
-    row = (new * V.q_heads + head).to(tl.int64) * parts.parts + part
-    return parts.data + row * V.value_width, parts.data + (tl.cast(parts.rows, tl.int64) * V.value_width + 2 * row)
+from kvattn.kernels.views import Result, matrix_row
 
 
 def decode(
@@ -116,7 +86,7 @@ def _decode(
             if part == NONE:
                 store_result(result, state, query.token, query.head, query.live, V, KEEP=True)
             else:
-                store_part(parts, part, state, query, V)
+                store_part(parts, part, parts.parts, state, query, V)
     if (beside != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
         await_inputs(V.overlap)
 
@@ -147,11 +117,3 @@ def _attend_picked(
         pages, rows = find_slots(listing, sparse, keys, end, V)
         state = attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
     return query, State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
-
-
-@triton.jit
-def store_part(parts: Parts, part: tl.tensor, state: State, query: Query, V: tl.constexpr) -> None:
-    values, offset = part_starts(parts, part, query.token - query.request.first_token, query.head, V)
-    store_rows(values, query.live, state.weighted, V.value_width, KEEP=True)
-    tl.store(offset, state.offset, query.live)
-    tl.store(offset + 1, state.total, query.live)

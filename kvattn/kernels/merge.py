@@ -1,13 +1,13 @@
-"""Ends a step: merges the decode kernel's parts, and fills the rows that no kernel served."""
+"""Ends a step: merges partial results, and fills the rows that no kernel served."""
 
 import triton
 import triton.language as tl
 
 from kvattn.kernels import records, softmax
 from kvattn.kernels.attention import State, empty_state, store_result
-from kvattn.kernels.decode import Parts, part_starts
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import Options, await_inputs, launch
+from kvattn.kernels.parts import Parts, part_starts
 from kvattn.kernels.records import NONE, Schedule, header, read_details, read_request, record
 from kvattn.kernels.softmax import NEVER
 from kvattn.kernels.variant import Variant
@@ -15,6 +15,7 @@ from kvattn.kernels.views import Result, load_rows, row_starts, store_rows
 
 _HEADS = tl.constexpr(4)  # one for each warp
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
+_PER_PROCESSOR = 3  # programs, with that many registers
 _NAN = tl.constexpr(float("nan"))
 
 
@@ -25,44 +26,64 @@ def merge(
 
     A replayed graph can meet a step that needs more. The rows it cannot serve then become NaN, rather than stay stale.
     """
-    grid = (min(schedule.capacity, result.out.tokens), -(-v.q_heads // _HEADS.value), 1)
-    launch(_merge, gpu, grid, _OPTIONS, schedule, parts, result, served_len, int(masked), v)
+    requests, columns = min(schedule.capacity, result.out.tokens), -(-v.q_heads // _HEADS.value)
+    # The processors that few requests leave idle share out each request's tokens.
+    lanes = max(min(_PER_PROCESSOR * gpu.processors // (requests * columns), served_len), 1)
+    launch(_merge, gpu, (requests, columns, lanes), _OPTIONS, schedule, parts, result, served_len, int(masked), v)
 
 
 @triton.jit
 def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: int, V: tl.constexpr) -> None:
-    rank, ranks = tl.program_id(0), tl.num_programs(0)
+    rank, lane, lanes = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    program, programs = rank * lanes + lane, tl.num_programs(0) * lanes
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
     live, head = head < V.q_heads, tl.minimum(head, V.q_heads - 1)
     at = record(schedule, records.LIVE, rank)
     request = read_request(at)
     first_part, count, _, _ = read_details(at)
     tokens, live_count = header(schedule, records.TOKENS), header(schedule, records.LIVE_COUNT)
+    split_end = header(schedule, records.SPLIT_END)
     unserved = header(schedule, records.LONGEST_SHORT) > served_len  # then the decode kernel may have done nothing
     broken = unserved | (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
     await_inputs(V.overlap)  # only now: the attention kernel before this one has already waited for the schedule
 
     if broken | (tokens > result.out.tokens):
-        _fill(result, rank, result.out.tokens, ranks, head, live, _NAN, _NAN, V)
+        _fill(result, program, result.out.tokens, programs, head, live, _NAN, _NAN, V)
         return
-    _fill(result, tokens + rank, result.out.tokens, ranks, head, live, 0.0, NEVER, V)
+    _fill(result, tokens + program, result.out.tokens, programs, head, live, 0.0, NEVER, V)
     if rank < live_count:
         if (count == NONE) | (request.q_len > served_len):
-            _fill(result, request.first_token, request.first_token + request.q_len, 1, head, live, _NAN, _NAN, V)
+            end = request.first_token + request.q_len
+            _fill(result, request.first_token + lane, end, lanes, head, live, _NAN, _NAN, V)
         elif count > 1:
-            for new in range(request.q_len):
-                state = merge_parts(parts, first_part, count, new, head, V)
+            for new in range(lane, request.q_len, lanes):
+                state = merge_parts(parts, first_part, count, parts.parts, new, head, V)
+                store_result(result, state, request.first_token + new, head, live, V)
+
+    for long_rank in range(split_end):  # a long query has tokens enough for every program
+        at = record(schedule, records.LONG, long_rank)
+        request = read_request(at)
+        _, count, _, first_part = read_details(at)
+        if (count > 1) & (request.q_len <= served_len):
+            for new in range((request.first_token + program) % programs, request.q_len, programs):
+                state = merge_parts(parts, first_part, count, count, new, head, V)
                 store_result(result, state, request.first_token + new, head, live, V)
 
 
 @triton.jit
 def merge_parts(
-    parts: Parts, first: tl.tensor, count: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr
+    parts: Parts,
+    first: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    new: tl.tensor,
+    head: tl.tensor,
+    V: tl.constexpr,
 ) -> State:
     BLOCK: tl.constexpr = 2048 // V.value_width if V.value_width > 128 else 16
     state = empty_state(head.shape[0], V.value_width)
     for start in range(0, count, BLOCK):
-        values_at, offset_at = part_starts(parts, first + start, new, head, V)
+        values_at, offset_at = part_starts(parts, first + start, stride, new, head, V)
         loaded, top = (), state.offset  # all of a block's loads are in flight before the first is needed
         for index in tl.static_range(BLOCK):
             live = tl.full(head.shape, index < count - start, tl.int1)

@@ -7,7 +7,8 @@ from kvattn.kernels import records, tuning
 from kvattn.kernels.attention import Inputs, attend_range, load_query, settle, start_state, store_result
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch
-from kvattn.kernels.records import find_item, header
+from kvattn.kernels.parts import Parts, store_part
+from kvattn.kernels.records import NONE, find_item, header, split_keys
 from kvattn.kernels.tuning import Settings
 from kvattn.kernels.variant import Variant
 from kvattn.kernels.views import Result
@@ -15,13 +16,15 @@ from kvattn.kernels.views import Result
 _ITEM_ROWS = tl.constexpr(tuning.ITEM_ROWS)
 
 
-def prefill(gpu: Gpu, v: Variant, settings: Settings, most_items: int, inputs: Inputs, result: Result) -> None:
+def prefill(
+    gpu: Gpu, v: Variant, settings: Settings, most_items: int, inputs: Inputs, result: Result, parts: Parts
+) -> None:
     programs = most_items * (tuning.ITEM_ROWS // settings.tile.rows)
-    launch(_prefill, gpu, (programs, 1, 1), settings.options, inputs, result, v, settings.tile)
+    launch(_prefill, gpu, (programs, 1, 1), settings.options, inputs, result, parts, v, settings.tile)
 
 
 @triton.jit
-def _prefill(inputs: Inputs, result: Result, V: tl.constexpr, T: tl.constexpr) -> None:
+def _prefill(inputs: Inputs, result: Result, parts: Parts, V: tl.constexpr, T: tl.constexpr) -> None:
     await_inputs(V.overlap)
     SHARES: tl.constexpr = _ITEM_ROWS // T.rows  # programs to an item
     TOKENS: tl.constexpr = T.rows // T.heads
@@ -39,16 +42,20 @@ def _prefill(inputs: Inputs, result: Result, V: tl.constexpr, T: tl.constexpr) -
     prefix = request.kv_len - request.q_len
     first, last = prefix + start, prefix + tl.minimum(start + TOKENS, request.q_len) - 1
     low = tl.maximum(first - left, 0) // T.keys * T.keys
-    high = tl.minimum(last + right + 1, request.kv_len)
+    low, high = split_keys(item, low, tl.minimum(last + right + 1, request.kv_len), T.keys)
     common = tl.minimum(first + right + 1, request.kv_len if inputs.scoring.mask is None else prefix)
     if inputs.scoring.bits is not None:
         common = tl.minimum(common, 0)
-    inner = tl.cdiv(tl.maximum(last - left, 0), T.keys) * T.keys
-    outer = tl.maximum(common // T.keys * T.keys, inner)
+    inner = tl.cdiv(tl.maximum(last - left, low), T.keys) * T.keys
+    outer = tl.maximum(tl.minimum(common, high) // T.keys * T.keys, inner)
 
     state = start_state(V, T)
     if V.windowed:
         state = attend_range(state, query, inputs, low, tl.minimum(inner, high), V, T, EDGE=True)
     state = attend_range(state, query, inputs, inner, outer, V, T, EDGE=False)
     state = attend_range(state, query, inputs, outer, high, V, T, EDGE=True)
-    store_result(result, settle(state, query, inputs, V), query.token, query.head, query.live, V)
+    state = settle(state, query, inputs, V)
+    if item.part == NONE:
+        store_result(result, state, query.token, query.head, query.live, V)
+    else:
+        store_part(parts, item.part, item.splits, state, query, V)

@@ -3,7 +3,8 @@
 After a header come three tables of eight-word records. Each record begins with a `Request`:
 
 - live: the requests that have new tokens, in order, each with the partial results it needs merged, and its kind.
-- long: the requests for the prefill kernel, costliest first, each with its range of work items.
+- long: the requests for the prefill kernel, costliest first, each with its first work item, the number of ranges
+  that its keys are split into, its section (see `find_item`) and its first spare row of `Parts`.
 - pieces: the decode kernel's work, each a range of one request's keys. For a sparse request those are
   the keys it will pick, and `kv_len` is their number. In a schedule for scoring, it is the request's place in `live`.
 """
@@ -31,6 +32,7 @@ HAS_POSITIONS = tl.constexpr(8)
 BROKEN = tl.constexpr(9)  # query_start makes no sense, so there is no work and the output is NaN
 LONGEST_SHORT = tl.constexpr(10)  # the longest query that the decode kernel has
 TICKET = tl.constexpr(11)  # a persistent kernel's next item; 0 between launches
+SPLIT_END = tl.constexpr(12)  # no long request from this one on is split
 
 # The tables.
 LIVE = tl.constexpr(0)
@@ -67,11 +69,14 @@ class Request(NamedTuple):
 
 
 class Item(NamedTuple):
-    """Prefill work: some consecutive new tokens of one request, for a pack of query heads."""
+    """Prefill work: some consecutive new tokens of one request, for a pack of query heads and a range of keys."""
 
     request: Request
     start: tl.tensor  # among the request's new tokens
     pack: tl.tensor
+    split: tl.tensor  # which range, of `splits`
+    splits: tl.tensor
+    part: tl.tensor  # as `part_starts` takes it; NONE if there is one range
 
 
 @triton.jit
@@ -122,9 +127,26 @@ def find_item(schedule: Schedule, number: tl.tensor, PACKS: tl.constexpr, ITEM_T
     Under a causal rule that is costliest first, so the launch ends on small items.
     """
     at = search(schedule, LONG, 4, header(schedule, LONG_COUNT), number)
-    first_item, tiles, section, _ = read_details(at)
-    number -= first_item
+    request = read_request(at)
+    first_item, splits, section, first_part = read_details(at)
+    number, split, part = number - first_item, 0, NONE
+    if splits > 1:
+        number, split = number // splits, number % splits
+        part = first_part + split
+    tiles = tl.cdiv(request.q_len, ITEM_TOKENS)
     first_pack = number // (section * tiles) * section
     number -= first_pack * tiles
     width = tl.minimum(section, PACKS - first_pack)
-    return Item(read_request(at), (tiles - 1 - number // width) * ITEM_TOKENS, first_pack + number % width)
+    return Item(request, (tiles - 1 - number // width) * ITEM_TOKENS, first_pack + number % width, split, splits, part)
+
+
+@triton.jit
+def split_keys(item: Item, low: tl.tensor, high: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The item's share of the keys from `low` to `high`, cut between tiles. The schedule leaves no share empty."""
+    if item.splits > 1:
+        first = low // TILE
+        tiles = tl.cdiv(high, TILE) - first
+        each, spare = tiles // item.splits, tiles % item.splits
+        begin = first + item.split * each + tl.minimum(item.split, spare)
+        low, high = tl.maximum(low, begin * TILE), tl.minimum(high, (begin + each + (item.split < spare)) * TILE)
+    return low, high

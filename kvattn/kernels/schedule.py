@@ -4,7 +4,8 @@ Short queries go to the decode kernel. Their keys, counted in granules, are laid
 one equal share for each worker, as in Stream-K (arXiv 2301.03598). If a slightly larger share lets every
 request start on a worker of its own, that is used instead, which saves restarts and merges.
 
-Longer queries go to a prefill kernel as numbered items: see `records.find_item`.
+Longer queries go to a prefill kernel as numbered items: see `records.find_item`. If a few of them would keep some
+processors busy long after the rest, as a short chunk of a long request does, their keys are split too.
 
 Summary decode has a second schedule, which deals out the keys to be scored in the same way.
 """
@@ -26,6 +27,7 @@ from kvattn.kernels.views import Pointer
 _BLOCK = tl.constexpr(256)  # requests read at a time
 _MAX_TOKENS = tl.constexpr(checks.MAX_TOKENS)
 _MAX_ITEMS = tl.constexpr(1 << 30)
+_ITEM_ROWS, _SPLIT_KEYS = tl.constexpr(tuning.ITEM_ROWS), tl.constexpr(tuning.SPLIT_KEYS)
 _INVARIANT_PIECES = tl.constexpr(tuning.INVARIANT_PIECES)
 
 
@@ -43,6 +45,8 @@ class Batch(NamedTuple):
     has_mask: int
     has_slots: int
     has_positions: int
+    spare_items: int  # how many items' partial results the scratch holds: twice the processors, or 0
+    first_spare: int
     table_rows: Pointer | None = None
     budget: Budget | None = None
     force_dense: Pointer | None = None  # bool; given with a budget, and read if the next is set
@@ -85,10 +89,11 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
     index = tl.program_id(0)
     own = _measure(batch, policy, index)
     share, whole = _choose_share(batch, policy)
+    cost = _prefill_cost(batch, policy)
 
     # Each pair is a total over the batch, and over the requests placed ahead of this one.
     zero = tl.zeros([2], tl.int64)
-    lives, shorts, longs, line, tiles = zero, zero, zero, zero, zero
+    lives, shorts, longs, line, tiles, split_tiles = zero, zero, zero, zero, zero, zero
     everyone = (tl.arange(0, 2) == 0)[:, None]
     for start in range(0, batch.requests, _BLOCK):
         others = start + tl.arange(0, _BLOCK)
@@ -99,7 +104,9 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
         lives += _count(earlier, load.request.q_len > 0)
         shorts += _count(earlier, load.granules > 0)
         longs += _count(costlier, load.tiles > 0)
-        tiles += _count(costlier, load.tiles)
+        splits = _splits(load, batch, cost)
+        tiles += _count(costlier, load.tiles * splits)
+        split_tiles += _count(costlier, tl.where(splits > 1, load.tiles * splits, 0))
         pieces = tl.cdiv(load.granules, _share_of(load, policy, share))
         line += _count(earlier, tl.where(whole, pieces, load.granules + (load.granules > 0)))
     live_count, live_rank = tl.split(lives)
@@ -111,9 +118,15 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
     )
     details = (first_part, tl.where(own.broken, NONE, parts), own.kind, 0)
     write_record(record(schedule, records.LIVE, live_rank), own.request, details, own.request.q_len > 0)
-    details = (first_tile * policy.item_packs, own.tiles, _section(own.request, batch, policy), 0)
+    split_count, first_split = tl.split(split_tiles)
+    own_splits = _splits(own, batch, cost)
+    first_spare = batch.first_spare + first_split * policy.item_packs * _ITEM_ROWS
+    details = (first_tile * policy.item_packs, own_splits, _section(own.request, batch, policy), first_spare)
     write_record(record(schedule, records.LONG, long_rank), own.request, details, own.tiles > 0)
+    if (own_splits > 1) & (first_split + own.tiles * own_splits == split_count):
+        tl.store(schedule.data + records.SPLIT_END, long_rank + 1)
     if index == 0:
+        tl.store(schedule.data + records.SPLIT_END, 0, split_count == 0)
         length, _ = tl.split(line)
         _idle_workers(schedule, policy, tl.where(whole, length, tl.cdiv(length, share)))
         _write_header(schedule, batch, policy, live_count, long_count, tile_count * policy.item_packs)
@@ -178,6 +191,37 @@ def _choose_share(batch: Batch, policy: Policy) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _prefill_cost(batch: Batch, policy: Policy) -> tl.tensor:
+    """The keys of all items, or 0 if none may be split."""
+    cost = tl.zeros([_BLOCK], tl.int64)
+    for start in range(0, tl.where(batch.spare_items > 0, batch.requests, 0), _BLOCK):
+        load = _measure(batch, policy, start + tl.arange(0, _BLOCK))
+        cost += load.tiles * _reach(load.request, batch)
+    return tl.sum(cost) * policy.item_packs
+
+
+@triton.jit
+def _splits(load: _Load, batch: Batch, cost: tl.tensor) -> tl.tensor:
+    """Ranges of keys for each item: as many as make one a processor's share of the cost, or half if that is faster.
+
+    So the split items of a batch never outnumber `spare_items`.
+    """
+    splits = tl.full(load.tiles.shape, 1, tl.int64)
+    if cost > 0:
+        halves = _reach(load.request, batch).to(tl.int64) * batch.spare_items // cost
+        worthwhile = tl.minimum(load.request.kv_len - load.request.q_len, batch.left) // _SPLIT_KEYS
+        wanted = tl.where((halves % 2 == 1) & (halves < 10), halves, halves // 2)
+        splits = tl.where(load.tiles > 0, tl.maximum(tl.minimum(wanted, worthwhile), 1), 1)
+    return splits
+
+
+@triton.jit
+def _reach(request: Request, batch: Batch) -> tl.tensor:
+    """How many keys its queries see between them."""
+    return tl.minimum(request.kv_len, request.q_len + batch.left)
+
+
+@triton.jit
 def _share_of(load: _Load, policy: Policy, share: tl.tensor) -> tl.tensor:
     """A batch-invariant request is cut by its own length alone."""
     if policy.invariant:
@@ -229,7 +273,7 @@ def _write_pieces(
 @triton.jit
 def _section(request: Request, batch: Batch, policy: Policy) -> tl.tensor:
     """Packs of query heads whose keys fit in L2 together. A power of two keeps the sections even."""
-    fit = tl.maximum(policy.l2_keys // tl.maximum(tl.minimum(request.kv_len, request.q_len + batch.left), 1), 1)
+    fit = tl.maximum(policy.l2_keys // tl.maximum(_reach(request, batch), 1), 1)
     kv_heads = (fit.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return tl.minimum(kv_heads.to(tl.int64) * policy.packs_per_kv_head, policy.item_packs)
 

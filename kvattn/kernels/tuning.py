@@ -12,6 +12,7 @@ from kvattn.kernels.variant import Tile, Variant
 
 ITEM_ROWS = 128  # query rows in one item of prefill work, whichever kernel takes it
 SCORE_TILE = 64  # blocks that summary decode scores together
+SPLIT_KEYS = 512  # the fewest cached keys that are worth an item of their own, and a merge
 INVARIANT_PIECES = 16  # the most that a batch-invariant request is cut into, which bounds the scratch
 _L2_BYTES = 16 << 20  # a third of an H100's, whose two halves each keep a copy of what all processors read
 

@@ -8,6 +8,7 @@ import triton
 from kvattn.cache.paged import Layer
 from kvattn.kernels import gpu, tuning
 from kvattn.kernels.attention import Inputs
+from kvattn.kernels.parts import Parts
 from kvattn.kernels.views import Result
 from kvattn.providers.triton import TritonProvider
 from kvattn.spec import AttentionSpec
@@ -64,14 +65,14 @@ class HopperProvider(TritonProvider):
             )
         return served
 
-    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
+    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
         scoring = inputs.scoring
         masked = scoring.mask is not None or scoring.bits is not None
         if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, masked)):
             try:
                 from kvattn.kernels.hopper.prefill import prefill
 
-                return prefill(self.gpu, self.variant, self._tile, most_items, inputs, result)
+                return prefill(self.gpu, self.variant, self._tile, most_items, inputs, result, parts)
             except Exception as error:  # Gluon's API moves between releases, and can fail in any way
                 if self._strict or gpu.TRITON_VERSION <= gpu.NEWEST_TESTED_TRITON:
                     raise
@@ -79,4 +80,4 @@ class HopperProvider(TritonProvider):
                     f"the Gluon kernel does not compile on Triton {triton.__version__}: {type(error).__name__}"
                 )
                 warnings.warn(f"kvattn is using its slower Triton prefill, because {self._failure}", stacklevel=2)
-        return super()._run_prefill(most_items, inputs, result)
+        return super()._run_prefill(most_items, inputs, result, parts)

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from kvattn import checks
+from kvattn import arrays, checks
 from kvattn.cache.paged import Layer
 from kvattn.kernels import gpu, schedule, tuning
 from kvattn.kernels.attention import Inputs
-from kvattn.kernels.decode import Parts, decode
+from kvattn.kernels.decode import decode
 from kvattn.kernels.merge import merge
+from kvattn.kernels.parts import Parts
 from kvattn.kernels.prefill import prefill
 from kvattn.kernels.records import Schedule
 from kvattn.kernels.rotary import Pairing, Rotation
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     crew: tuning.Crew
     schedule: Schedule
     parts: Parts
+    spare_items: int  # see `schedule.Batch`
     # The shortest and the longest query, and the longest that the decode kernel takes. None if the
     # lengths are on the device, or if a graph may replay this plan with others.
     exact: tuple[int, int, int] | None = None
@@ -64,18 +66,19 @@ class TritonProvider(Provider[Work]):
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
 
     def reserve(self, limits: Limits) -> Work:
-        work = self._allocate(limits.requests, min(limits.query_len, self._short_len))
+        work = self._allocate(limits.requests, limits.query_len, limits.kv_len)
         return work._replace(scoring=self._sparse.reserve(limits.requests, limits.kv_len)) if self._sparse else work
 
     def plan(self, step: Step, reserved: Work | None) -> Work:
         requests, work = step.kv_lens.shape[0], reserved
         if work is None:
-            exact = None
+            exact, longest, prefix = None, step.max_query_len, step.max_kv_len
             if step.lengths is not None:
                 q_lens = set(step.lengths.q_lens.tolist()) - {0} or {1}
                 short_lens = [length for length in q_lens if length <= self._short_len]
                 exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
-            work = self._allocate(requests, exact[2] if exact else min(step.max_query_len, self._short_len), exact)
+                longest, prefix = exact[1], arrays.extent(step.lengths.kv_lens - step.lengths.q_lens)[1]
+            work = self._allocate(requests, longest, prefix, exact)
             if self._sparse:
                 work = work._replace(scoring=self._sparse.reserve_for(step))
         batch = schedule.Batch(
@@ -90,6 +93,8 @@ class TritonProvider(Provider[Work]):
             int(step.mask is not None),
             int(step.slot_count != DERIVED),
             int(step.position_count != DERIVED),
+            work.spare_items,
+            work.parts.first_spare,
             step.table_rows,
         )
         if self._sparse and work.scoring:
@@ -142,7 +147,7 @@ class TritonProvider(Provider[Work]):
         if longest > short_len:
             # Each long request can add one partly filled tile.
             tiles = tokens // policy.item_tokens + min(work.schedule.capacity, tokens // (short_len + 1))
-            self._run_prefill(tiles * policy.item_packs, inputs, result)
+            self._run_prefill(tiles * policy.item_packs + work.spare_items, inputs, result, work.parts)
         picks = None
         if self._sparse and work.scoring:
             picks = self._sparse.pick(work.scoring, layer, inputs, call)
@@ -154,7 +159,7 @@ class TritonProvider(Provider[Work]):
                 beside = picks is None
             if longest_short > low_len:
                 decode(self.gpu, self.variant, crew.tall, policy.workers, low_len, beside, *rest)
-        if shortest <= short_len or step.lengths is None or tokens > step.lengths.query_start[-1]:
+        if shortest <= short_len or work.spare_items or step.lengths is None or tokens > step.lengths.query_start[-1]:
             merge(self.gpu, self.variant, work.schedule, work.parts, result, longest, step.mask is not None)
         if result.out.data is not call.out:
             call.out.copy_(result.out.data)
@@ -162,15 +167,18 @@ class TritonProvider(Provider[Work]):
     def limits_to_warm(self) -> list[tuple[int, int]]:
         return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._short_len + 1)]
 
-    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result) -> None:
-        prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result)
+    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
+        prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result, parts)
 
-    def _allocate(self, requests: int, short_len: int, exact: tuple[int, int, int] | None = None) -> Work:
-        crew, small = self._general, self._small
+    def _allocate(self, requests: int, longest: int, prefix: int, exact: tuple[int, int, int] | None = None) -> Work:
+        """No request has over `longest` new tokens, or over `prefix` keys before them."""
+        crew, small, short_len = self._general, self._small, exact[2] if exact else min(longest, self._short_len)
         if small and requests <= small.policy.workers and short_len <= small.low_len:
             crew = small
-        parts = Parts.allocate(schedule.most_parts(requests, crew.policy), short_len, self.variant, self.device)
-        return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, exact)
+        may_split = longest > self._short_len and prefix >= 2 * tuning.SPLIT_KEYS and not crew.policy.invariant
+        spare_items, most_parts = 2 * self.gpu.processors * may_split, schedule.most_parts(requests, crew.policy)
+        parts = Parts.allocate(most_parts, short_len, spare_items * tuning.ITEM_ROWS, self.variant, self.device)
+        return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, spare_items, exact)
 
     def _cache(self, layer: Layer) -> Cache:
         memo = {} if layer.memo is None else layer.memo

@@ -10,8 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from kvattn.kernels import records, softmax
+from kvattn.kernels.attention import State
 from kvattn.kernels.hopper.compat import barrier
-from kvattn.kernels.hopper.job import Channels, Job, collect, key_tiles
+from kvattn.kernels.hopper.job import ROWS, Channels, Job, collect, key_tiles
 from kvattn.kernels.hopper.registers import (
     by_row,
     max_in_thread,
@@ -23,11 +24,12 @@ from kvattn.kernels.hopper.registers import (
     unpack,
 )
 from kvattn.kernels.hopper.ring import acquire, release
-from kvattn.kernels.records import Schedule, header
+from kvattn.kernels.hopper.store import store_part, store_result
+from kvattn.kernels.parts import Parts
+from kvattn.kernels.records import NONE, Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
-from kvattn.kernels.views import Result, row_starts
+from kvattn.kernels.views import Result
 
-ROWS = gl.constexpr(64)
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)
 _ROUGH_CAP = gl.constexpr(64.0)  # up to this cap, `rough_tanh` moves a weight by about as much as float16 rounds it
@@ -37,6 +39,7 @@ _ROUGH_CAP = gl.constexpr(64.0)  # up to this cap, `rough_tanh` moves a weight b
 def consume(
     channels: Channels,
     result: Result,
+    parts: Parts,
     schedule: Schedule,
     scale: gl.tensor,
     HALF: gl.constexpr,
@@ -62,7 +65,7 @@ def consume(
     offset = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, folded))
     totals = gl.zeros([ROWS, 8], gl.float32, folded)  # added up across threads only when a job ends
     turn, n, key, left, adding = -1, 0, 0, 0, False  # `left` counts the job's tiles that are still to be scored
-    job = Job(n, n, n, n, n, n, n, n, n)  # one with no rows, to start from
+    job = Job(n, n, n, n, n, n, n, n, n, n, n)  # one with no rows, to start from
 
     while job.high >= 0:
         ending, ended, ended_offset = left == 0, job, offset
@@ -101,7 +104,11 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            _store(result, values, softmax.settle(ended_offset, unit), gl.sum(totals, 1), ended, HALF, V, T)
+            state = State(values, softmax.settle(ended_offset, unit), gl.sum(totals, 1))
+            if ended.part == NONE:
+                store_result(result, state, ended, HALF, V, T)
+            else:
+                store_part(parts, state, ended, HALF, V, T)
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
         exact = gl.exp2(scores * by_row(slope, score_layout) - by_row(base, score_layout))
@@ -110,15 +117,6 @@ def consume(
         values = rescale(values, by_row(fade, value_layout))
         adding = not ending
         n += 1
-
-
-@gluon.jit
-def _rows(
-    job: Job, LAYOUT: gl.constexpr, HALF: gl.constexpr, T: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Each row's token and head, and whether it is the request's."""
-    row = HALF * ROWS + gl.arange(0, ROWS, LAYOUT)
-    return job.token + row // T.heads, job.head + row % T.heads, row // T.heads < job.tokens
 
 
 @gluon.jit
@@ -155,29 +153,3 @@ def _score(
             visible &= column >= (position - left)[:, None] - lane
         scores = gl.where(visible, scores, NEVER)
     return scores
-
-
-@gluon.jit
-def _store(
-    result: Result,
-    values: gl.tensor,
-    offset: gl.tensor,
-    total: gl.tensor,
-    job: Job,
-    HALF: gl.constexpr,
-    V: gl.constexpr,
-    T: gl.constexpr,
-) -> None:
-    """Finish a job's rows. Plain stores, since TMA could not stop at the request's last row."""
-    per_row: gl.constexpr = offset.type.layout
-    value_layout: gl.constexpr = values.type.layout
-    token, head, live = _rows(job, per_row, HALF, T)
-    factor, lse = softmax.finish(offset, total, result.sinks, head)
-    if result.lse is not None:
-        gl.store(result.lse + token.to(gl.int64) * V.q_heads + head, lse, live)
-    out = (values * by_row(factor, value_layout)).to(result.out.data.dtype.element_ty)
-
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    token, head, live = _rows(job, gl.SliceLayout(1, layout), HALF, T)
-    starts, channel = row_starts(result.out, token, head), gl.arange(0, V.value_dim, gl.SliceLayout(0, layout))
-    gl.store(starts[:, None] + channel[None, :], gl.convert_layout(out, layout), live[:, None])

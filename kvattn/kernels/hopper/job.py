@@ -9,9 +9,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from kvattn.kernels import records
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.ring import Ring, acquire, release, reserve
-from kvattn.kernels.records import Item, Schedule, header
+from kvattn.kernels.records import NONE, Item, Schedule, header, split_keys
 
 JOB_WORDS = gl.constexpr(16)
+ROWS = gl.constexpr(64)  # of each consumer
 
 
 class Channels(NamedTuple):
@@ -34,6 +35,8 @@ class Job(NamedTuple):
     kv_len: gl.tensor
     low: gl.tensor  # some row sees each key from `low` to `high`
     high: gl.tensor  # negative when there is no more work
+    part: gl.tensor  # as `part_starts` takes it, counting new tokens from the job's first; NONE for a whole result
+    splits: gl.tensor
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
@@ -46,7 +49,7 @@ def box_rows(V: gl.constexpr, T: gl.constexpr) -> int:
 
 
 @gluon.jit
-def make_job(schedule: Schedule, item: Item, q_tokens: gl.tensor, T: gl.constexpr) -> Job:
+def make_job(schedule: Schedule, item: Item, q_tokens: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> Job:
     left, right = header(schedule, records.LEFT), header(schedule, records.RIGHT)
     request = item.request
     token = request.first_token + item.start
@@ -55,8 +58,11 @@ def make_job(schedule: Schedule, item: Item, q_tokens: gl.tensor, T: gl.constexp
     position = prefix + item.start
     low = gl.maximum(position - left, 0)
     high = gl.maximum(gl.minimum(position + tokens + right, request.kv_len), low)
+    low, high = split_keys(item, low, high, T.keys)
+    part = gl.where(item.part == NONE, NONE, item.part + item.start * V.q_heads * item.splits)
     first_owned = gl.maximum(prefix - left, 0)
-    return Job(request.index, token, tokens, item.pack * T.heads, position, first_owned, request.kv_len, low, high)
+    head = item.pack * T.heads
+    return Job(request.index, token, tokens, head, position, first_owned, request.kv_len, low, high, part, item.splits)
 
 
 @gluon.jit

@@ -11,12 +11,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kvattn.checks import UNPAGED
 from kvattn.kernels.attention import Inputs
 from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.hopper.consumer import ROWS, consume
-from kvattn.kernels.hopper.job import JOB_WORDS, Channels, box_rows
+from kvattn.kernels.hopper.consumer import consume
+from kvattn.kernels.hopper.job import JOB_WORDS, ROWS, Channels, box_rows
 from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.ring import make_ring
 from kvattn.kernels.hopper.scheduler import claim_jobs
 from kvattn.kernels.launch import Descriptor, Options, await_inputs, launch
+from kvattn.kernels.parts import Parts
 from kvattn.kernels.records import Schedule
 from kvattn.kernels.variant import Tile, Variant
 from kvattn.kernels.views import Matrix, Pages, Result
@@ -36,11 +37,11 @@ class _TensorMap(TensorDescriptor, Descriptor):
         return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
 
 
-def prefill(gpu: Gpu, v: Variant, tile: Tile, most_items: int, inputs: Inputs, result: Result) -> None:
+def prefill(gpu: Gpu, v: Variant, tile: Tile, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
     q: torch.Tensor = inputs.q.data
     q_map = _TensorMap(q, q.shape, q.stride(), [ROWS.value // tile.heads, tile.heads, v.head_dim], _LAYOUTS[3])
     maps = q_map, _map_pages(inputs.cache.k, v, tile), _map_pages(inputs.cache.v, v, tile)
-    arguments = *maps, inputs.table, inputs.schedule, inputs.scoring.scale, result
+    arguments = *maps, inputs.table, inputs.schedule, inputs.scoring.scale, result, parts
     launch(_hopper_prefill, gpu, (min(gpu.processors, most_items), 1, 1), _OPTIONS, *arguments, v, tile)
 
 
@@ -61,6 +62,7 @@ def _hopper_prefill(
     schedule: Schedule,
     scale: float,
     result: Result,
+    parts: Parts,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
@@ -75,8 +77,8 @@ def _hopper_prefill(
     await_inputs(V.overlap)
     gl.warp_specialize(
         [
-            (consume, (channels, result, schedule, scale, gl.constexpr(0), V, T)),
-            (consume, (channels, result, schedule, scale, gl.constexpr(1), V, T)),
+            (consume, (channels, result, parts, schedule, scale, gl.constexpr(0), V, T)),
+            (consume, (channels, result, parts, schedule, scale, gl.constexpr(1), V, T)),
             (load_tiles, (channels, k_map, v_map, table, V, T)),
             (claim_jobs, (channels, schedule, q_map, V, T)),
         ],

@@ -19,7 +19,7 @@ def claim_jobs(
     number, turn = gl.program_id(0), 0
     while number < items:
         item = find_item(schedule, number, V.q_heads // T.heads, T.rows // T.heads)
-        job = make_job(schedule, item, q_map.shape[0], T)
+        job = make_job(schedule, item, q_map.shape[0], V, T)
         post(channels.jobs, turn, job)
         _, full = reserve(channels.q, 2 * turn)
         mbarrier.expect(full, 2 * q_map.block_type.nbytes)
@@ -32,6 +32,6 @@ def claim_jobs(
             gl.store(schedule.data + records.TICKET, 0)
         number = gl.num_programs(0) + ticket
         turn += 1
-    post(channels.jobs, turn, (0, 0, 0, 0, 0, 0, 0, 0, -1))
+    post(channels.jobs, turn, (0, 0, 0, 0, 0, 0, 0, 0, -1, 0, 0))
     _, full = reserve(channels.q, 2 * turn)
     mbarrier.arrive(full)
