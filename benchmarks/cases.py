@@ -76,6 +76,22 @@ OTHER_SHAPES = [
     for work, requests in (("decode 32x8k", [(1, 8192)] * 32), ("prefill 4x4k", [(4096, 4096)] * 4))
     for name, shape in _SHAPES.items()
 ]
+OTHER_SIZES = [
+    Case("decode 3x20,000", [(1, 20_000)] * 3),
+    Case("decode 20x700", [(1, 700)] * 20),
+    Case("decode 100x900", [(1, 900)] * 100),
+    Case("decode 512x300", [(1, 300)] * 512),
+    Case("decode fp8 1x4k", [(1, 4096)], Shape(fp8=True)),
+    Case("verify 8x8k q16", [(16, 8192)] * 8),
+    Case("prefill 1x300", [(300, 300)]),
+    Case("prefill 64x100", [(100, 100)] * 64),
+    Case("prefill fp8 4x4k", [(4096, 4096)] * 4, Shape(fp8=True)),
+    Case("chunk 128 of 2,000", [(128, 2000)]),
+    Case("chunk 128 of 32k", [(128, 32768)]),
+    Case("chunk 300 of 32k", [(300, 32768)]),
+    Case("mixed 100 of 30,000 + 60x2,000", [(1, 2000)] * 60 + [(100, 30_000)]),
+]
+TABLES = {"scoreboard": CASES, "shapes": OTHER_SHAPES, "sizes": OTHER_SIZES}
 
 
 class Workload:

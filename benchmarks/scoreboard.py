@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.cases import CASES, OTHER_SHAPES, Case, Workload
+from benchmarks.cases import TABLES, Case, Workload
 from benchmarks.contestants import OURS, PEERS, missing
 from benchmarks.timing import microseconds_per_layer
 
@@ -38,13 +38,14 @@ def measure(case: Case, ours: list[str], peers: list[str]) -> report.Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scoreboard", description=__doc__)
-    parser.add_argument("--other-shapes", action="store_true", help="run other models' heads, pages and options")
+    parser.add_argument("--table", choices=list(TABLES), default="scoreboard", help="which set of cases")
     parser.add_argument("--cases", default="", help="run only the cases whose name contains this")
+    parser.add_argument("--ours", nargs="*", choices=list(OURS)[1:], help="other settings of kvattn; default: all")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), help="default: all that are installed")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the table and the chart")
     args = parser.parse_args()
     report.need_gpu()
-    if not (cases := [case for case in (OTHER_SHAPES if args.other_shapes else CASES) if args.cases in case.name]):
+    if not (cases := [case for case in TABLES[args.table] if args.cases in case.name]):
         sys.exit(f"error: no case's name contains {args.cases!r}")
     peers = list(PEERS) if args.peers is None else args.peers
     for peer in filter(missing, peers):
@@ -53,14 +54,15 @@ def main() -> None:
         print(f"skipping {peer}: {missing(peer)}")
 
     torch.manual_seed(0)
-    ours, peers = list(OURS), [peer for peer in peers if not missing(peer)]
+    ours = list(OURS) if args.ours is None else ["kvattn", *args.ours]
+    peers = [peer for peer in peers if not missing(peer)]
     rows = [measure(case, ours, peers) for case in tqdm(cases, disable=None)]
     text = f"{report.setting()}\n\n{report.table(rows, ours)}\n"
     print(text)
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "scoreboard.md").write_text(text)
-    (args.out / "scoreboard.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
-    report.chart(rows, report.setting(), args.out / "scoreboard.png")
+    (args.out / f"{args.table}.md").write_text(text)
+    (args.out / f"{args.table}.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
+    report.chart(rows, report.setting(), args.out / f"{args.table}.png")
     if wrong := [f"{name} on {row.case}" for row in rows for name in ours if not row.errors[name] <= OUR_WORST_ERROR]:
         sys.exit(f"error: above the limit of {OUR_WORST_ERROR} on relative error: {', '.join(wrong)}")
 
