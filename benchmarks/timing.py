@@ -28,8 +28,10 @@ def microseconds_per_layer(
 
 
 def _typical(times: list[float]) -> float:
-    """The mean without the highest and lowest tenths. At its power limit a card alternates between clocks
-    about 10% apart, and a median would jump from one to the other."""
+    """The mean without the highest and lowest tenths.
+
+    Under a heavy load a card alternates between two speeds about 10% apart, and a median would jump between them.
+    """
     cut = len(times) // 10
     return statistics.fmean(sorted(times)[cut : len(times) - cut])
 
