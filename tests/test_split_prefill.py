@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.harness import BF16, E4M3, FP16, GPU, assert_same_bits, make_batch, make_spec, per_head
+from kvattn import ops
+from tests.harness import BF16, E4M3, FP16, GPU, assert_close, assert_same_bits, make_batch, make_spec, per_head, randn
 
 CHUNK = [(130, 20_000) if GPU else (40, 2200)]
 
@@ -58,6 +59,17 @@ def test_split_keys_with_a_mask_and_alibi(provider):
 @pytest.mark.parametrize("options", [{"batch_invariant": True}, {"window": 500}], ids=str)
 def test_keys_stay_whole_where_a_split_would_show_or_gain_nothing(provider, options):
     check(provider, CHUNK, make_spec((2, 1), **options), split=False)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_unpaged_keys_are_split_too(route, masked):
+    (q_len, kv_len), heads = CHUNK[0], (2, 1, 1)
+    q, k, v = (randn(length, count, 64) for length, count in zip((q_len, kv_len, kv_len), heads, strict=True))
+    mask = randn(q_len, kv_len) > 0 if masked else None
+    out = ops.single_prefill_with_kv_cache(q, k, v, custom_mask=mask)
+    heads_first = (x.double().transpose(0, 1) for x in (q, k, v))
+    want = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
+    assert_close(out, want.transpose(0, 1), BF16)
 
 
 @pytest.mark.gpu
