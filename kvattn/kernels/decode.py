@@ -19,6 +19,7 @@ from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.launch import await_inputs, launch, start_beside
 from kvattn.kernels.parts import Parts, store_part
 from kvattn.kernels.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
+from kvattn.kernels.prefetch import prefetch_piece, readable_entries
 from kvattn.kernels.records import NONE, Request, header, read_details, read_request, record
 from kvattn.kernels.tuning import Settings
 from kvattn.kernels.variant import Variant
@@ -46,7 +47,8 @@ def decode(
     """
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
     grid = (v.kv_heads * -(-v.group // settings.tile.heads), workers, 1)
-    launch(_decode, gpu, grid, settings.options, inputs, result, parts, picks, above, int(beside), v, settings.tile)
+    arguments = inputs, result, parts, picks, above, int(beside), readable_entries(inputs.table)
+    launch(_decode, gpu, grid, settings.options, *arguments, v, settings.tile)
 
 
 @triton.jit
@@ -57,14 +59,17 @@ def _decode(
     picks: Picks,
     above: int,
     beside: int,
+    table_entries: int,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
     if beside:
         start_beside(V.overlap)
     elif picks is None:  # otherwise the kernel that picked has already waited for the schedule
+        if V.overlap:
+            prefetch_piece(inputs, table_entries, tl.program_id(1), tl.program_id(0) // BLOCKS, V)
         await_inputs(V.overlap)
-    BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
     first_head = tl.program_id(0) // BLOCKS * V.group + tl.program_id(0) % BLOCKS * T.heads
     longest = header(inputs.schedule, records.LONGEST_SHORT)
     chosen = (longest > above) & (longest <= T.rows // T.heads)

@@ -71,6 +71,13 @@ def start_beside(OVERLAP: tl.constexpr) -> None:
         )
 
 
+@triton.jit
+def start_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start before this one has waited. Only a call's last kernel may: others are relied on."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
 def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> None:
     if 0 in grid:
         return

@@ -6,7 +6,7 @@ import triton.language as tl
 from kvattn.kernels import records, softmax
 from kvattn.kernels.attention import State, empty_state, store_result
 from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import Options, await_inputs, launch
+from kvattn.kernels.launch import Options, await_inputs, launch, start_next
 from kvattn.kernels.parts import Parts, part_starts
 from kvattn.kernels.records import NONE, Schedule, header, read_details, read_request, record
 from kvattn.kernels.softmax import NEVER
@@ -34,6 +34,7 @@ def merge(
 
 @triton.jit
 def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: int, V: tl.constexpr) -> None:
+    start_next(V.overlap)
     rank, lane, lanes = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     program, programs = rank * lanes + lane, tl.num_programs(0) * lanes
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
@@ -45,6 +46,10 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
     split_end = header(schedule, records.SPLIT_END)
     unserved = header(schedule, records.LONGEST_SHORT) > served_len  # then the decode kernel may have done nothing
     broken = unserved | (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
+    unfinished = (rank < live_count) & ((count == NONE) | (count > 1) | (request.q_len > served_len))
+    needed = unfinished | broken | (tokens != result.out.tokens) | (split_end > 0)
+    if not needed and program + tl.program_id(1) > 0:  # one program stays, so that the next kernel waits for all
+        return
     await_inputs(V.overlap)  # only now: the attention kernel before this one has already waited for the schedule
 
     if broken | (tokens > result.out.tokens):
