@@ -33,6 +33,7 @@ BROKEN = tl.constexpr(9)  # query_start makes no sense, so there is no work and 
 LONGEST_SHORT = tl.constexpr(10)  # the longest query that the decode kernel has
 TICKET = tl.constexpr(11)  # a persistent kernel's next item; 0 between launches
 SPLIT_END = tl.constexpr(12)  # no long request from this one on is split
+PROGRAMS = tl.constexpr(13)  # the most programs of a persistent kernel that take items; the rest make way for decode
 
 # The tables.
 LIVE = tl.constexpr(0)

@@ -7,6 +7,10 @@ request start on a worker of its own, that is used instead, which saves restarts
 Longer queries go to a prefill kernel as numbered items: see `records.find_item`. If a few of them would keep some
 processors busy long after the rest, as a short chunk of a long request does, their keys are split too.
 
+Decode waits on memory and prefill on arithmetic, so a step with much of each runs them side by side. A persistent
+prefill kernel keeps its share of the processors. Decode is cut finer, for more workers than fit, which start as
+processors come free.
+
 Summary decode has a second schedule, which deals out the keys to be scored in the same way.
 """
 
@@ -28,7 +32,8 @@ _BLOCK = tl.constexpr(256)  # requests read at a time
 _MAX_TOKENS = tl.constexpr(checks.MAX_TOKENS)
 _MAX_ITEMS = tl.constexpr(1 << 30)
 _ITEM_ROWS, _SPLIT_KEYS = tl.constexpr(tuning.ITEM_ROWS), tl.constexpr(tuning.SPLIT_KEYS)
-_INVARIANT_PIECES = tl.constexpr(tuning.INVARIANT_PIECES)
+_PIECE_KEYS, _INVARIANT_PIECES = tl.constexpr(tuning.PIECE_KEYS), tl.constexpr(tuning.INVARIANT_PIECES)
+_ITEM_START = tl.constexpr(128)  # starting an item takes as long as this many keys
 
 
 class Batch(NamedTuple):
@@ -88,8 +93,8 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
     await_inputs(OVERLAP)
     index = tl.program_id(0)
     own = _measure(batch, policy, index)
-    share, whole = _choose_share(batch, policy)
-    cost = _prefill_cost(batch, policy)
+    cost, workers, programs = _weigh(batch, policy)
+    share, whole = _choose_share(batch, policy, workers)
 
     # Each pair is a total over the batch, and over the requests placed ahead of this one.
     zero = tl.zeros([2], tl.int64)
@@ -130,6 +135,7 @@ def _schedule(schedule: Schedule, batch: Batch, policy: Policy, OVERLAP: tl.cons
         length, _ = tl.split(line)
         _idle_workers(schedule, policy, tl.where(whole, length, tl.cdiv(length, share)))
         _write_header(schedule, batch, policy, live_count, long_count, tile_count * policy.item_packs)
+        tl.store(schedule.data + records.PROGRAMS, programs)
 
 
 @triton.jit
@@ -170,34 +176,59 @@ def _count(among: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _choose_share(batch: Batch, policy: Policy) -> tuple[tl.tensor, tl.tensor]:
+def _choose_share(batch: Batch, policy: Policy, workers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Granules for each worker, and whether every request starts on a worker of its own."""
     granules, starts = tl.zeros([_BLOCK], tl.int64), tl.zeros([_BLOCK], tl.int64)
     for start in range(0, batch.requests, _BLOCK):
         load = _measure(batch, policy, start + tl.arange(0, _BLOCK))
         granules += load.granules
         starts += load.granules > 0  # starting on a request costs a worker about one granule
-    least = tl.maximum(tl.cdiv(tl.sum(granules), policy.workers), policy.min_share)
-    streamed = tl.maximum(tl.cdiv(tl.sum(granules + starts), policy.workers), policy.min_share)
+    least = tl.maximum(tl.cdiv(tl.sum(granules), workers), policy.min_share)
+    streamed = tl.maximum(tl.cdiv(tl.sum(granules + starts), workers), policy.min_share)
 
     shares = least + tl.arange(0, 8) * tl.cdiv(least, 64)
-    workers = tl.zeros([8], tl.int64)
+    needed = tl.zeros([8], tl.int64)
     for start in range(0, batch.requests, _BLOCK):
         load = _measure(batch, policy, start + tl.arange(0, _BLOCK))
-        workers += tl.sum(tl.cdiv(load.granules[None, :], shares[:, None]), 1)
+        needed += tl.sum(tl.cdiv(load.granules[None, :], shares[:, None]), 1)
     worthwhile = streamed + streamed // 16 + 1
-    best = tl.min(tl.where(workers <= policy.workers, shares, worthwhile + 1))
+    best = tl.min(tl.where(needed <= workers, shares, worthwhile + 1))
     return tl.where(best <= worthwhile, best, streamed), (best <= worthwhile) | policy.invariant
 
 
 @triton.jit
-def _prefill_cost(batch: Batch, policy: Policy) -> tl.tensor:
-    """The keys of all items, or 0 if none may be split."""
-    cost = tl.zeros([_BLOCK], tl.int64)
-    for start in range(0, tl.where(batch.spare_items > 0, batch.requests, 0), _BLOCK):
+def _weigh(batch: Batch, policy: Policy) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The keys that all items reach, the workers for decode, and the most programs for prefill."""
+    zero = tl.zeros([_BLOCK], tl.int64)
+    tiles, reached, hidden, granules = zero, zero, zero, zero
+    for start in range(0, tl.where(batch.max_query_len > policy.short_len, batch.requests, 0), _BLOCK):
         load = _measure(batch, policy, start + tl.arange(0, _BLOCK))
-        cost += load.tiles * _reach(load.request, batch)
-    return tl.sum(cost) * policy.item_packs
+        reach = _reach(load.request, batch)
+        tiles += load.tiles
+        reached += load.tiles * reach
+        hidden += load.tiles * tl.where(batch.right == 0, tl.minimum(load.request.q_len, reach) // 2, 0)
+        granules += load.granules
+    items, keys = tl.sum(tiles) * policy.item_packs, tl.sum(granules) * policy.granule
+    prefill_keys = tl.sum(reached - hidden + tiles * _ITEM_START).to(tl.float32) * policy.packs_per_kv_head
+    workers, programs = _divide_processors(policy, items, prefill_keys, keys)
+    return tl.sum(reached) * policy.item_packs, workers, programs
+
+
+@triton.jit
+def _divide_processors(
+    policy: Policy, items: tl.tensor, prefill_keys: tl.tensor, decode_keys: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Decode's workers and prefill's programs, each in whole rounds. A key costs about the same in either."""
+    fair = policy.processors * prefill_keys / tl.maximum(prefill_keys + decode_keys, 1.0)
+    rounds = (items / tl.maximum(fair, 1.0)).to(tl.int64)
+    programs = tl.cdiv(items, tl.maximum(rounds, 1))
+    # If either has little to do, decode would lose more by its finer pieces than the overlap gains.
+    together = (rounds > 0) & (fair > 0.2 * policy.processors) & (programs < 0.9 * policy.processors)
+
+    at_once = policy.resident * tl.maximum(1.0 - programs / tl.maximum(policy.processors, 1), 0.1)
+    most = tl.minimum(tl.maximum(decode_keys // _PIECE_KEYS, policy.resident), policy.workers)
+    workers = tl.maximum((tl.floor(most / at_once) * at_once).to(tl.int64), 1)
+    return tl.where(together, workers, policy.resident), tl.where(together, programs, _MAX_ITEMS)
 
 
 @triton.jit
@@ -207,7 +238,7 @@ def _splits(load: _Load, batch: Batch, cost: tl.tensor) -> tl.tensor:
     So the split items of a batch never outnumber `spare_items`.
     """
     splits = tl.full(load.tiles.shape, 1, tl.int64)
-    if cost > 0:
+    if (cost > 0) & (batch.spare_items > 0):
         halves = _reach(load.request, batch).to(tl.int64) * batch.spare_items // cost
         worthwhile = tl.minimum(load.request.kv_len - load.request.q_len, batch.left) // _SPLIT_KEYS
         wanted = tl.where((halves % 2 == 1) & (halves < 10), halves, halves // 2)

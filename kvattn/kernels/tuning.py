@@ -13,6 +13,7 @@ from kvattn.kernels.variant import Tile, Variant
 ITEM_ROWS = 128  # query rows in one item of prefill work, whichever kernel takes it
 SCORE_TILE = 64  # blocks that summary decode scores together
 SPLIT_KEYS = 512  # the fewest cached keys that are worth an item of their own, and a merge
+PIECE_KEYS = 512  # the fewest in a piece that is cut finer to run beside prefill
 INVARIANT_PIECES = 16  # the most that a batch-invariant request is cut into, which bounds the scratch
 _L2_BYTES = 16 << 20  # a third of an H100's, whose two halves each keep a copy of what all processors read
 
@@ -27,6 +28,7 @@ class Policy(NamedTuple):
 
     short_len: int  # the longest query that goes to the decode kernel
     workers: int  # decode programs for each KV head
+    resident: int  # how many of them fit on the GPU at once
     granule: int  # keys: requests are cut at multiples of this
     min_share: int  # granules: less than this is not worth a program
     item_tokens: int
@@ -34,6 +36,7 @@ class Policy(NamedTuple):
     packs_per_kv_head: int
     l2_keys: int  # how many keys of one KV head the L2 cache can be trusted to keep
     invariant: bool
+    processors: int = 0  # for prefill and decode to share, side by side; 0 if they take turns
     scoring: bool = False  # the pieces are for summary decode's scoring kernel, not for the decode kernel
 
 
@@ -83,10 +86,12 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
 
     def policy(per_processor: int, granule: int) -> Policy:
         pack, columns = _pack(v), v.kv_heads * triton.cdiv(v.group, heads)
+        workers = max(gpu.processors * per_processor // columns, 1)
         return Policy(
             # The tile's height follows the batch's longest query, which would leak into a request's bits.
             short_len=1 if invariant else tallest // heads,
-            workers=max(gpu.processors * per_processor // columns, 1),
+            workers=workers,
+            resident=workers,
             granule=granule,
             min_share=max(4 * keys // granule, 1),
             item_tokens=ITEM_ROWS // pack,
@@ -104,6 +109,17 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
         paired = lean and v.fp8_pairs and gpu.hopper  # only then is a tile of four times the keys known to fit
         return general, Crew(policy(1, 4 * keys), settings(lowest, 4 * keys, 8), tall) if paired else None
     return general, Crew(policy(1, 2 * keys), settings(lowest, 2 * keys, 4), tall)
+
+
+def beside_prefill(general: Crew, gpu: Gpu, keys: int) -> Crew:
+    """The crew for a step with long queries on a persistent prefill kernel, and at most `keys` keys in all.
+
+    That kernel keeps up with the memory, so it takes the queries for tall tiles too, which saves a launch.
+    """
+    resident = general.policy.resident
+    workers = min(max(keys // PIECE_KEYS, resident), 4 * resident)
+    policy = general.policy._replace(short_len=general.low_len, workers=workers, processors=gpu.processors)
+    return Crew(policy, general.low, general.tall)
 
 
 def prefill(v: Variant, gpu: Gpu) -> Settings:
@@ -132,7 +148,8 @@ def scorer(v: Variant, gpu: Gpu, decoding: Policy) -> Scorer:
     warps = 2 if gpu.at_least(100) else 4
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
     workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
-    policy = decoding._replace(workers=workers, granule=SCORE_TILE * v.block_size, min_share=1, scoring=True)
+    granule = SCORE_TILE * v.block_size
+    policy = decoding._replace(workers=workers, resident=workers, granule=granule, min_share=1, scoring=True)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
     return Scorer(policy, ScoreShape(heads, width, gpu.hopper, unrolled), Options(warps, stages))
 

@@ -5,6 +5,7 @@ import warnings
 import torch
 import triton
 
+from kvattn import checks
 from kvattn.cache.paged import Layer
 from kvattn.kernels import gpu, tuning
 from kvattn.kernels.attention import Inputs
@@ -64,6 +65,13 @@ class HopperProvider(TritonProvider):
                 f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
             )
         return served
+
+    def _crew_for(self, longest: int, keys: int) -> tuning.Crew:
+        general = self._general
+        has_long = general.policy.short_len < longest < checks.MAX_TOKENS  # with no bound, the step may be all decodes
+        if has_long and not (self._sparse or general.policy.invariant):
+            return tuning.beside_prefill(general, self.gpu, keys)
+        return general
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
         scoring = inputs.scoring

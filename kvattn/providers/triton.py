@@ -51,7 +51,6 @@ class TritonProvider(Provider[Work]):
             spec.summary.block_size if spec.summary else 0,
         )
         self._general, self._small = tuning.crews(self.variant, self.gpu, spec.batch_invariant)
-        self._short_len = self._general.policy.short_len
         self._prefill = tuning.prefill(self.variant, self.gpu)
         self._sparse = spec.summary and sparse.Sparse(
             spec.summary, self.gpu, self.variant, self._general.policy, device
@@ -66,19 +65,13 @@ class TritonProvider(Provider[Work]):
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
 
     def reserve(self, limits: Limits) -> Work:
-        work = self._allocate(limits.requests, limits.query_len, limits.kv_len)
+        work = self._allocate(self._general, limits.requests, limits.query_len, limits.kv_len)
         return work._replace(scoring=self._sparse.reserve(limits.requests, limits.kv_len)) if self._sparse else work
 
     def plan(self, step: Step, reserved: Work | None) -> Work:
         requests, work = step.kv_lens.shape[0], reserved
         if work is None:
-            exact, longest, prefix = None, step.max_query_len, step.max_kv_len
-            if step.lengths is not None:
-                q_lens = set(step.lengths.q_lens.tolist()) - {0} or {1}
-                short_lens = [length for length in q_lens if length <= self._short_len]
-                exact = (min(q_lens), max(q_lens), max(short_lens, default=0))
-                longest, prefix = exact[1], arrays.extent(step.lengths.kv_lens - step.lengths.q_lens)[1]
-            work = self._allocate(requests, longest, prefix, exact)
+            work = self._allocate_for(step, requests)
             if self._sparse:
                 work = work._replace(scoring=self._sparse.reserve_for(step))
         batch = schedule.Batch(
@@ -134,7 +127,7 @@ class TritonProvider(Provider[Work]):
             self._sparse.summarise(layer, self._cache(layer).k, slots, None)
 
     def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
-        tokens, short_len, policy = call.q.shape[0], self._short_len, work.crew.policy
+        tokens, short_len, policy = call.q.shape[0], work.crew.policy.short_len, work.crew.policy
         if not tokens:
             return
         mask = None if step.mask is None else Matrix.of(step.mask)
@@ -165,17 +158,32 @@ class TritonProvider(Provider[Work]):
             call.out.copy_(result.out.data)
 
     def limits_to_warm(self) -> list[tuple[int, int]]:
-        return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._short_len + 1)]
+        return [(1, 1), (self._general.policy.workers + 1, 1), (1, self._general.policy.short_len + 1)]
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
         prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result, parts)
 
-    def _allocate(self, requests: int, longest: int, prefix: int, exact: tuple[int, int, int] | None = None) -> Work:
+    def _crew_for(self, longest: int, keys: int) -> tuning.Crew:
+        """For one step, with at most `longest` new tokens in a request and `keys` keys in all."""
+        return self._general
+
+    def _allocate_for(self, step: Step, requests: int) -> Work:
+        if (lengths := step.lengths) is None:
+            crew = self._crew_for(step.max_query_len, requests * step.max_kv_len)
+            return self._allocate(crew, requests, step.max_query_len, step.max_kv_len)
+        q_lens, prefix = set(lengths.q_lens.tolist()) - {0} or {1}, arrays.extent(lengths.kv_lens - lengths.q_lens)[1]
+        crew = self._crew_for(max(q_lens), requests * prefix)
+        longest_short = max((length for length in q_lens if length <= crew.policy.short_len), default=0)
+        return self._allocate(crew, requests, max(q_lens), prefix, (min(q_lens), max(q_lens), longest_short))
+
+    def _allocate(
+        self, crew: tuning.Crew, requests: int, longest: int, prefix: int, exact: tuple[int, int, int] | None = None
+    ) -> Work:
         """No request has over `longest` new tokens, or over `prefix` keys before them."""
-        crew, small, short_len = self._general, self._small, exact[2] if exact else min(longest, self._short_len)
-        if small and requests <= small.policy.workers and short_len <= small.low_len:
+        small, short_len = self._small, exact[2] if exact else min(longest, crew.policy.short_len)
+        if crew is self._general and small and requests <= small.policy.workers and short_len <= small.low_len:
             crew = small
-        may_split = longest > self._short_len and prefix >= 2 * tuning.SPLIT_KEYS and not crew.policy.invariant
+        may_split = longest > crew.policy.short_len and prefix >= 2 * tuning.SPLIT_KEYS and not crew.policy.invariant
         spare_items, most_parts = 2 * self.gpu.processors * may_split, schedule.most_parts(requests, crew.policy)
         parts = Parts.allocate(most_parts, short_len, spare_items * tuning.ITEM_ROWS, self.variant, self.device)
         return Work(crew, schedule.allocate(requests, crew.policy, self.device), parts, spare_items, exact)

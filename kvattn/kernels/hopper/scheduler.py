@@ -16,7 +16,8 @@ def claim_jobs(
     channels: Channels, schedule: Schedule, q_map: tma.tensor_descriptor, V: gl.constexpr, T: gl.constexpr
 ) -> None:
     items = header(schedule, records.ITEM_COUNT)
-    number, turn = gl.program_id(0), 0
+    programs = gl.minimum(header(schedule, records.PROGRAMS), gl.num_programs(0))
+    number, turn = gl.where(gl.program_id(0) < programs, gl.program_id(0), items), 0
     while number < items:
         item = find_item(schedule, number, V.q_heads // T.heads, T.rows // T.heads)
         job = make_job(schedule, item, q_map.shape[0], V, T)
@@ -30,7 +31,7 @@ def claim_jobs(
         ticket = gl.atomic_add(schedule.data + records.TICKET, 1, sem="relaxed")
         if ticket == items - 1:  # one is drawn after each item, so this is the last
             gl.store(schedule.data + records.TICKET, 0)
-        number = gl.num_programs(0) + ticket
+        number = programs + ticket
         turn += 1
     post(channels.jobs, turn, (0, 0, 0, 0, 0, 0, 0, 0, -1, 0, 0))
     _, full = reserve(channels.q, 2 * turn)
