@@ -12,7 +12,7 @@ from kvattn.summary import SummaryDecode, summary_shape
 
 
 class _DefaultScale(float):
-    """Marks a derived scale, so that `dataclasses.replace(spec, head_dim=...)` derives it anew."""
+    """Marks a derived scale, so that `dataclasses.replace(spec, head_dim=...)` cannot carry it over unnoticed."""
 
 
 @dataclass(frozen=True, init=False)
@@ -72,10 +72,15 @@ class AttentionSpec:
         checks.dtype("kv_dtype", kv_dtype, (dtype, *checks.FP8))
         checks.instance("causal", causal, bool)
         checks.instance("batch_invariant", batch_invariant, bool)
-        if scale is None or isinstance(scale, _DefaultScale):
+        if scale is None:
             scale = _DefaultScale(head_dim**-0.5)
-        else:
+        elif not isinstance(scale, _DefaultScale):
             scale = checks.positive("scale", scale)
+        elif scale != head_dim**-0.5:
+            raise ValueError(
+                f"scale ({scale}) is the default of a spec with another head_dim: pass scale=None for the default "
+                f"of {head_dim}, or float(scale) to keep it"
+            )
         if rotary is not None:
             checks.instance("rotary", rotary, Rotary)
             frequencies(rotary, head_dim)  # raises if it does not fit this head size

@@ -36,7 +36,7 @@ def ones(*shape, dtype=BF16, device=DEVICE):
         ({"causal": "no"}, TypeError, "causal"),
         ({"rotary": 1e4}, TypeError, "rotary"),
         ({"rotary": Rotary(1e4, 8, dim=128)}, ValueError, "at most head_dim"),
-        ({"head_dim": 63}, ValueError, "must be even"),
+        ({"head_dim": 63, "scale": None}, ValueError, "must be even"),
     ],
     ids=str,
 )
@@ -49,9 +49,18 @@ def test_spec_is_a_frozen_value():
     spec = AttentionSpec(4, 2, 64, BF16, rotary=Rotary(1e4, 64, scaling={"type": "linear", "factor": 2}))
     same = dataclasses.replace(spec, rotary=Rotary(1e4, 64, scaling={"rope_type": "linear", "factor": 2.0}))
     assert len({spec, same, pickle.loads(pickle.dumps(spec))}) == 1
-    assert dataclasses.replace(spec, head_dim=16).scale == 0.25
     with pytest.raises(dataclasses.FrozenInstanceError):
         spec.window = 4
+
+
+def test_default_scale_of_another_head_size_is_neither_dropped_nor_kept_in_silence():
+    spec = AttentionSpec(4, 2, 64, BF16)
+    with pytest.raises(ValueError, match="another head_dim"):
+        AttentionSpec(4, 2, 16, BF16, scale=spec.scale)
+    with pytest.raises(ValueError, match="another head_dim"):
+        dataclasses.replace(dataclasses.replace(spec, window=4), head_dim=16)
+    assert dataclasses.replace(spec, head_dim=16, scale=None).scale == 0.25
+    assert dataclasses.replace(spec, head_dim=16, scale=float(spec.scale)).scale == 0.125
 
 
 @pytest.mark.parametrize(
