@@ -61,7 +61,7 @@ def tensor(
     sizes = value.shape
     if fits := len(sizes) == len(shape):
         for axis, want in enumerate(shape):
-            if type(want) is int and sizes[axis] != want:
+            if type(want) is not str and sizes[axis] != want:
                 fits = False
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -237,6 +238,16 @@ def test_mask_of_the_wrong_shape_is_refused(shape):
     packed = flashinfer.packbits(mask.flatten()[:150], "little")
     with pytest.raises(ValueError, match=r"packed_custom_mask must have shape \[25\]"):
         ops.single_prefill_with_kv_cache(batch.q, batch.k, batch.v, packed_custom_mask=packed)
+
+
+def test_sizes_that_are_numpy_integers_are_served_and_checked():
+    wrapper, cache = decoder(range(4))
+    wrapper.plan(int32([0, 1]), int32([0]), int32([4]), *np.array([2, 1, 64, 16]), q_data_type=BF16)
+    assert (wrapper.run(rows([0], heads=2), cache) == 1.5).all()
+    with pytest.raises(ValueError, match="q must have shape"):
+        wrapper.run(rows([0]), cache)
+    with pytest.raises(ValueError, match="the key cache must have shape"):
+        wrapper.run(rows([0], heads=2), [pages[:, :8] for pages in cache])
 
 
 @pytest.mark.parametrize("keys", [1, 1024])

@@ -99,6 +99,7 @@ class Wrapper:
         """`sizes` are the heads of q and of k, and their sizes in k and v. `dtypes` are q's, the cache's and out's."""
         dtype, kv_dtype, out_dtype = (_read_dtype(dtypes[0] if given is None else given) for given in dtypes)
         arguments.refuse(**{"an fp8 q_data_type": dtype in checks.FP8, "an o_data_type unlike q's": out_dtype != dtype})
+        page_size = checks.integer("page_size", page_size)  # a kernel's constant cannot be a numpy integer
         # FlashInfer's two ways to control splitting are there to make a request's bits independent of its batch.
         invariant = self._batch_invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1)
         return Form(*sizes[:3], sizes[2] if sizes[3] is None else sizes[3], dtype, kv_dtype, page_size, invariant)
