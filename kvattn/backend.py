@@ -297,7 +297,7 @@ class AttentionBackend(Handled):
         if out is None:
             out = q.new_empty(tokens, spec.num_q_heads, spec.value_dim)
         else:
-            check.out(out, tokens)
+            check.out(out, q, tokens)
         checks.instance("return_lse", return_lse, bool)
         lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or reports else None
         sinks = None if sinks is None else check.sinks(sinks)

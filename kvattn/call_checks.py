@@ -49,10 +49,12 @@ class CallChecks:
         tokens = checks.token_rows("k", k, tokens, spec.num_kv_heads, spec.head_dim, spec.dtype, self._device)
         return checks.token_rows("v", v, tokens, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
 
-    def out(self, out: Tensor, tokens: int) -> None:
+    def out(self, out: Tensor, q: Tensor, tokens: int) -> None:
         spec = self._spec
         checks.token_rows("out", out, tokens, spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
         checks.writable("out", out)
+        if tokens and out.data_ptr() == q.data_ptr():
+            raise ValueError("out must not share memory with q, which may be read after out is first written")
 
     def sinks(self, sinks: Tensor) -> Tensor:
         """Returns them as the providers take them."""

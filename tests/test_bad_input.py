@@ -149,6 +149,13 @@ def test_bad_call_leaves_the_cache_unchanged(provider, change, error, message):
     assert not backend.cache.value(0).any()
 
 
+def test_q_cannot_be_its_own_output(provider):
+    backend, q = make_backend(provider), ones(3, 4, 64)
+    with pytest.raises(ValueError, match="out must not share memory with q"):
+        backend.attend(0, q, backend.plan(STEP), out=q.view_as(q))
+    assert backend.attend(0, q[:0], backend.plan(AttentionMetadata([0], [], [])), out=q[:0]).shape == (0, 4, 64)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
