@@ -238,3 +238,13 @@ def test_bad_scale_changes_neither_scale(v_scale):
         backend.cache.set_scales(0, 4.0, v_scale)
     backend.write(0, ones(1, 2, 64), ones(1, 2, 64), slot_mapping=[0])
     assert (backend.cache.key(0)[0, 0].float() == 1).all()
+
+
+@pytest.mark.parametrize(("sources", "targets"), [([0, 1], [1, 2]), ([0, 1], [1, 0]), ([0, 1], [2, 2])])
+def test_copies_whose_order_would_matter_are_refused(sources, targets):
+    cache = make_backend("torch").cache
+    cache.key(0)[0] = 1
+    with pytest.raises(ValueError, match="is the target of one copy"):
+        cache.copy_pages(sources, targets)
+    cache.copy_pages([0, 0, 0], [0, 3, 4])
+    assert cache.key(0)[:5, 0, 0, 0].tolist() == [1, 0, 0, 1, 1]

@@ -109,13 +109,22 @@ class PagedKVCache(Handled):
             target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy whole pages in every layer, with their summaries, as copy on write needs."""
+        """Copy whole pages in every layer, with their summaries, as copy on write needs.
+
+        A page that one copy writes cannot be read or written by another.
+        """
         if len(sources) != len(targets):
             raise ValueError(f"targets must be as many as sources ({len(sources)}), got {len(targets)}")
         for page in (*sources, *targets):
             checks.integer("a page id", page, 0, self.num_pages - 1)
+        copies = {(source, target) for source, target in zip(sources, targets, strict=True) if source != target}
+        used = {source for source, _ in copies}
+        for _, target in copies:
+            if target in used:
+                raise ValueError(f"page {target} is the target of one copy, so it cannot be in another")
+            used.add(target)
         for layer in self._layers:
-            for source, target in zip(sources, targets, strict=True):
+            for source, target in copies:
                 layer.keys[target] = layer.keys[source]
                 layer.values[target] = layer.values[source]
                 if layer.summaries is not None:
