@@ -112,6 +112,8 @@ def _from_lists(name: str, given: object, shape: Sequence[int | str], boolean: b
     if not isinstance(given, (list, tuple, range, np.ndarray)):
         raise TypeError(f"{name} must be a list or a tensor, got {type(given).__name__}")
     if len(shape) == 2 and not isinstance(given, np.ndarray) and all(hasattr(row, "__len__") for row in given):
+        if any(isinstance(row, torch.Tensor) for row in given):
+            raise TypeError(f"{name} must be one tensor or a list of lists, got a list of tensors")
         rows = [_from_lists(name, row, ["columns"], boolean) for row in given]
         if any(row.ndim != 1 for row in rows):
             raise ValueError(f"{name} must be a list of flat lists, got deeper nesting")

@@ -1,7 +1,7 @@
 """Rotary position embedding: its description, and the frequencies that follow from it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -192,6 +192,7 @@ def _read_scaling(given: Mapping[str, Any], theta: float) -> Mapping[str, Any]:
     for key, value in items.items():
         label = f"scaling[{key!r}]"
         if key in ("short_factor", "long_factor"):
+            checks.instance(label, value, Iterable)
             items[key] = tuple(checks.positive(label, factor) for factor in value)
         elif key in ("truncate", "finetuned"):
             checks.instance(label, value, bool)

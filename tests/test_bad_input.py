@@ -84,6 +84,7 @@ def test_default_scale_of_another_head_size_is_neither_dropped_nor_kept_in_silen
         ({"block_table": [[0, 2**32], [2]]}, ValueError, "cache's 8 pages"),
         ({"block_table": [0, 1]}, ValueError, "block_table must have shape"),
         ({"block_table": [[0, 1]]}, ValueError, "block_table must have shape"),
+        ({"block_table": [torch.tensor([0, 1]), torch.tensor([2])]}, TypeError, "got a list of tensors"),
         ({"slot_mapping": [0, 1]}, ValueError, "slot_mapping must cover 3 tokens"),
         ({"slot_mapping": [0, 1, 128]}, ValueError, "cache's 8 pages"),
         ({"positions": [0, 1, 100]}, ValueError, r"positions\[2\]"),

@@ -65,6 +65,11 @@ def test_scaling_that_cannot_be_applied_is_refused(scaling, message):
         make_spec(rotary=Rotary(1e4, 64, scaling=scaling))
 
 
+def test_one_longrope_factor_for_every_pair_is_refused_by_name():
+    with pytest.raises(TypeError, match="long_factor"):
+        Rotary(1e4, 64, scaling={"type": "longrope", **LONGROPE, "long_factor": 2.0})
+
+
 WINDOW = {"sliding_window": 5}
 FAMILIES = {
     "llama": {"rope_parameters": {"rope_theta": 5e5, **SCALINGS[2]}},
