@@ -11,36 +11,54 @@ from kvattn.rotary import Rotary
 
 _Config = Mapping[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-_ORIGINAL = "original_max_position_embeddings"
+_KV_HEADS, _ORIGINAL = "num_key_value_heads", "original_max_position_embeddings"
 
 # What each architecture's code assumes where its config.json may be silent. The keys that begin with
 # an underscore are ours. `_period` n means that every n-th layer is full, and the others slide.
-_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256}
+_GEMMA = {_KV_HEADS: 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+_QWEN = {"use_sliding_window": False, "sliding_window": 4096}
 _FAMILIES: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("llama", "granite", "olmo2", "phi3", "starcoder2")},
-    **{name: {"sliding_window": 4096} for name in ("mistral", "ministral")},
-    **{name: {"use_sliding_window": False} for name in ("qwen2", "qwen3_moe")},
-    "qwen3": {"use_sliding_window": False, "head_dim": 128},
-    "mixtral": {"rope_theta": 1e6},
-    "smollm3": {"use_sliding_window": False, "rope_theta": 2e6},
-    "gemma": {"head_dim": 256},
+    **{name: {} for name in ("llama", "olmo2", "phi3")},
+    "granite": {"attention_multiplier": 1.0},
+    "starcoder2": {_KV_HEADS: 2},
+    **{name: {_KV_HEADS: 8, "sliding_window": 4096} for name in ("mistral", "ministral")},
+    "qwen2": {**_QWEN, _KV_HEADS: 32},
+    "qwen3": {**_QWEN, _KV_HEADS: 32, "head_dim": 128},
+    "qwen3_moe": {**_QWEN, _KV_HEADS: 4},
+    "mixtral": {_KV_HEADS: 8, "rope_theta": 1e6},
+    "smollm3": {_KV_HEADS: 4, "use_sliding_window": False, "rope_theta": 2e6, "no_rope_layer_interval": 4},
+    "gemma": {_KV_HEADS: 16, "head_dim": 256},
     "gemma2": {**_GEMMA, "_period": 2, "sliding_window": 4096, "attn_logit_softcapping": 50.0},
     "gemma3_text": {
         **_GEMMA,
         "_period": 6,
         "sliding_window": 4096,
         "num_attention_heads": 8,
-        "num_key_value_heads": 4,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
-    "gpt_oss": {"_period": 2, "sliding_window": 128, "rope_theta": 150000.0},
+    "gpt_oss": {
+        _KV_HEADS: 8,
+        "head_dim": 64,
+        "_period": 2,
+        "sliding_window": 128,
+        "rope_theta": 150000.0,
+        "_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+            _ORIGINAL: 4096,
+        },
+    },
     "cohere": {"_interleaved": True, "rope_theta": 500000.0},
     "cohere2": {"_interleaved": True, "_period": 4, "sliding_window": 4096, "_rotary": _SLIDING},
-    "glm4": {"_interleaved": True, "partial_rotary_factor": 0.5},
+    "glm4": {_KV_HEADS: 2, "head_dim": 128, "_interleaved": True, "partial_rotary_factor": 0.5},
     "phi": {"partial_rotary_factor": 0.5},
-    **{name: {"partial_rotary_factor": 0.25} for name in ("gpt_neox", "stablelm")},
+    "gpt_neox": {"partial_rotary_factor": 0.25},
+    "stablelm": {_KV_HEADS: 32, "partial_rotary_factor": 0.25},
     "gpt2": {"_rotary": None},
 }
 _OLD_NAMES = {
@@ -73,7 +91,7 @@ def spec_arguments(given: Any, layer: int, max_positions: int | None, overrides:
         scale = config["query_pre_attn_scalar"] ** -0.5
     arguments = {
         "num_q_heads": heads,
-        "num_kv_heads": config.get("num_key_value_heads") or heads,
+        "num_kv_heads": config.get(_KV_HEADS) or heads,
         "head_dim": config.get("head_dim") or _require(config, "hidden_size") // heads,
         "dtype": getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype,
         "scale": scale,
@@ -100,6 +118,8 @@ def _read(given: Any) -> _Config:
     for key, feature in _UNSUPPORTED.items():
         if config.get(key):
             raise ValueError(f"config.{key} asks for {feature}, which kvattn does not serve")
+    if config.get("is_causal") is False:
+        raise ValueError("config.is_causal asks for a bidirectional variant of a causal model: build its spec yourself")
     family = config.get("model_type") or "llama"
     if family not in _FAMILIES:
         warnings.warn(f"model_type {family!r} is new to kvattn, so it is read as a Llama: check the spec", stacklevel=4)
@@ -123,17 +143,25 @@ def _layer_kind(config: _Config, layer: int) -> str:
         return str(kind)
     if not config.get("sliding_window") or config.get("use_sliding_window") is False:
         return _FULL
+    if config.get("model_type") == "smollm3":
+        return _SLIDING if _skips_rotary(config, layer) else _FULL
     if "_period" in config:
         return _SLIDING if (layer + 1) % config["_period"] else _FULL
     by_depth = config.get("model_type") in ("qwen2", "qwen3")
     return _FULL if by_depth and layer < config.get("max_window_layers", 28) else _SLIDING
 
 
+def _skips_rotary(config: _Config, layer: int) -> bool:
+    if flags := config.get("no_rope_layers"):  # despite its name, 1 marks a layer that has rotary
+        return not flags[layer]
+    interval = config.get("no_rope_layer_interval")
+    return bool(interval and (layer + 1) % interval == 0)
+
+
 def _rotary(config: _Config, layer: int, kind: str, head_dim: int, max_positions: int | None) -> Rotary | None:
-    flags = config.get("no_rope_layers")  # despite its name, 1 marks a layer that has rotary
-    if config.get("_rotary", kind) != kind or (flags and not flags[layer]) or config.get("alibi"):
+    if config.get("_rotary", kind) != kind or _skips_rotary(config, layer) or config.get("alibi"):
         return None
-    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or config.get("_scaling") or {})
     if _SLIDING in rope or _FULL in rope:
         rope = dict(rope[kind])
     elif kind == _SLIDING and "rope_local_base_freq" in config:

@@ -153,6 +153,15 @@ def test_config_json_in_old_spellings_reads_as_transformers_reads_it(config):
         assert AttentionSpec.from_hf_config(json.loads(written), layer) == AttentionSpec.from_hf_config(loaded, layer)
 
 
+@pytest.mark.parametrize("stated", [{}, {"use_sliding_window": True}, {"use_sliding_window": True, **WINDOW}], ids=len)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_json_leaves_out_is_what_transformers_assumes(family, stated):
+    written = {**OLD, "model_type": family, "num_attention_heads": 64, "hidden_size": 1024, "num_hidden_layers": 32}
+    loaded = transformers.AutoConfig.for_model(**written, **stated)
+    for layer in range(32):
+        assert AttentionSpec.from_hf_config(written | stated, layer) == AttentionSpec.from_hf_config(loaded, layer)
+
+
 def test_first_spelling_of_longrope():
     assert Rotary(1e4, 64, scaling={"type": "su", **LONGROPE}) == Rotary(1e4, 64, scaling=SCALINGS[7])
 
@@ -170,6 +179,7 @@ def test_overrides_and_nested_configs():
     [
         ({"kv_lora_rank": 512}, "MLA"),
         ({"attention_chunk_size": 8192}, "chunked attention"),
+        ({"is_causal": False}, "bidirectional"),
         ({"layer_types": ["linear_attention"] * 6}, "got linear_attention"),
         ({"num_hidden_layers": 2}, "layer must be from 0 to 1"),
         ({"num_attention_heads": None}, "must have num_attention_heads"),
