@@ -76,7 +76,13 @@ def main(argv: list[str] | None = None) -> None:
         print(_describe(device := checks.device(args.device)))
         for name, options in _CHECKS.items():
             spec = AttentionSpec(8, 2, 128, torch.bfloat16, **options)  # type: ignore[arg-type]
-            backend = AttentionBackend(spec, num_layers=1, num_pages=32, device=device, provider=args.provider)
+            try:
+                backend = AttentionBackend(spec, num_layers=1, num_pages=32, device=device, provider=args.provider)
+            except ValueError as refusal:
+                if not options:  # the provider cannot run here at all
+                    raise
+                print(f"\n{name}\n  skipped: {refusal}")
+                continue
             print(f"\n{name}, heads of 128 in bfloat16", *backend.explain().splitlines(), sep="\n  ", flush=True)
             failed |= not _check(backend)
     except ValueError as error:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvattn.__main__ import main
+from kvattn.providers import choose
 from kvattn.providers.torch import sparse
 
 
@@ -20,6 +21,19 @@ def test_it_notices_a_wrong_choice_of_blocks(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="a self-check failed"):
         main(["--provider", "torch"])
     assert capsys.readouterr().out.count("self-check: FAILED") == 1
+
+
+def test_a_feature_that_the_named_provider_lacks_is_skipped(monkeypatch, capsys):
+    make = choose._make
+
+    def make_without_fp8(name, spec, *rest, **named):
+        return "no fp8" if spec.kv_dtype.itemsize == 1 else make(name, spec, *rest, **named)
+
+    monkeypatch.setattr(choose, "_make", make_without_fp8)
+    main(["--provider", "torch"])
+    report = capsys.readouterr().out
+    assert "skipped: provider 'torch' cannot serve this: no fp8" in report
+    assert report.count("self-check: passed") == 2
 
 
 @pytest.mark.parametrize("arguments", [["--device", "cuda:99"], ["--provider", "fastest"]])
