@@ -16,7 +16,7 @@ from kvattn.plan import Maker, Plan, StaticBuffers
 from kvattn.providers.base import Call, Report
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
-from kvattn.step import Limits, make_step, read_selected
+from kvattn.step import Limits, make_step
 from kvattn.summary import SummaryDecode, budget_blocks
 
 Tensor = torch.Tensor
@@ -302,8 +302,7 @@ class AttentionBackend(Handled):
         lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or reports else None
         sinks = None if sinks is None else check.sinks(sinks)
         slopes = None if slopes is None else check.slopes(slopes)
-        if selected is not None:
-            selected = read_selected(selected, step, spec, self.device, exact=plan._buffers is None)
+        selected = None if selected is None else check.selected(selected, plan)
         report = self._new_report(plan, tokens) if reports else None
         self._provider.check(stored, alibi=slopes is not None, mask=step.mask is not None)
 

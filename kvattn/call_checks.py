@@ -1,8 +1,9 @@
 """The checks that a backend makes of each call, before anything is written."""
 
+import numpy as np
 import torch
 
-from kvattn import checks
+from kvattn import arrays, checks
 from kvattn.arrays import Array
 from kvattn.cache import paged
 from kvattn.cache.paged import Layer, PagedKVCache
@@ -100,6 +101,28 @@ class CallChecks:
             raise ValueError(f"rotary needs positions for {count} tokens, got {places and places.shape[0]}")
         self.pages(pages_for_slots(slots, self._page_size), cache)
         return slots, places
+
+    def selected(self, selected: object, plan: Plan) -> Tensor:
+        """The caller's own blocks, as int32 `[requests, 1 or kv_heads, count]`. A static plan allows spare rows."""
+        spec, step = self._spec, plan._step
+        assert spec.summary is not None
+        blocks = arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], self._device)
+        requests = len(step.kv_lens)
+        rows, heads, _ = blocks.shape
+        if rows < requests or (plan._buffers is None and rows > requests) or heads not in (1, spec.num_kv_heads):
+            raise ValueError(
+                f"selected must have shape [{requests}, 1 or {spec.num_kv_heads}, count], got {list(blocks.shape)}"
+            )
+        if blocks.host is not None:
+            ends = checks.MAX_CONTEXT if step.lengths is None else -(-step.lengths.kv_lens // spec.summary.block_size)
+            given, ends = blocks.host[:requests], np.broadcast_to(ends, requests)
+            if (outside := (given < -1) | (given >= ends[:, None, None])).any():
+                request = int(np.argwhere(outside)[0, 0])
+                raise ValueError(
+                    f"selected[{request}] must hold -1 or blocks of its request, which are below {ends[request]}, "
+                    f"got {given[outside][0]}"
+                )
+        return blocks.on(self._device, torch.int32)
 
     def pages(self, needed: int, cache: PagedKVCache) -> None:
         if needed > cache.num_pages:

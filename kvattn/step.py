@@ -162,28 +162,6 @@ def read_tokens(
     return slots, places
 
 
-def read_selected(selected: object, step: Step, spec: AttentionSpec, device: torch.device, exact: bool) -> torch.Tensor:
-    """The caller's own blocks, as int32 `[requests, 1 or kv_heads, count]`. Unless `exact`, there may be spare rows."""
-    assert spec.summary is not None
-    blocks = arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], device)
-    requests = len(step.kv_lens)
-    rows, heads, _ = blocks.shape
-    if rows < requests or (exact and rows > requests) or heads not in (1, spec.num_kv_heads):
-        raise ValueError(
-            f"selected must have shape [{requests}, 1 or {spec.num_kv_heads}, count], got {list(blocks.shape)}"
-        )
-    if blocks.host is not None:
-        ends = checks.MAX_CONTEXT if step.lengths is None else -(-step.lengths.kv_lens // spec.summary.block_size)
-        given, ends = blocks.host[:requests], np.broadcast_to(ends, requests)
-        if (outside := (given < -1) | (given >= ends[:, None, None])).any():
-            request = int(np.argwhere(outside)[0, 0])
-            raise ValueError(
-                f"selected[{request}] must hold -1 or blocks of its request, which are below {ends[request]}, "
-                f"got {given[outside][0]}"
-            )
-    return blocks.on(device, torch.int32)
-
-
 def pages_for_slots(slots: Array | None, page_size: int) -> int:
     """The smallest cache that has all of these slots, as far as the host can see."""
     return 0 if slots is None or slots.host is None else max(arrays.extent(slots.host)[1], -1) // page_size + 1

@@ -31,9 +31,8 @@ def spec_of(layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype) ->
         value_dim=layer.v_head_dim,
         kv_dtype=kv_dtype,
         scale=layer.scaling,
-        window=layer.sliding_window_size + 1
-        if layer.sliding_window_size > 0
-        else None,  # SGLang omits the row's own key
+        # SGLang's count omits the row's own key.
+        window=layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None,
         soft_cap=layer.logit_cap or None,
     )
 

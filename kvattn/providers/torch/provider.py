@@ -152,10 +152,9 @@ class TorchProvider(Provider[Work]):
         return Keys(*self._load(layer, slots), visible[:, None, None], (keys - position)[:, None])
 
     def _load(self, layer: Layer, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        dtype = self.spec.kv_dtype
-        return paging.load(layer.keys, layer.k_scale, dtype, slots), paging.load(
-            layer.values, layer.v_scale, dtype, slots
-        )
+        k = paging.load(layer.keys, layer.k_scale, self.spec.kv_dtype, slots)
+        v = paging.load(layer.values, layer.v_scale, self.spec.kv_dtype, slots)
+        return k, v
 
 
 def _may_be(flag: torch.Tensor) -> bool:
