@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvattn import checks
 from kvattn.handles import Handled, resolve
 from kvattn.metadata import Vector
 
@@ -73,9 +74,11 @@ def attend(
     selected = None if selected is None else torch.as_tensor(selected)
     if out is None:
         out = q.new_empty(*q.shape[:2], backend.spec.value_dim)
-    q, k, v, sinks, slopes = (None if x is None else x.detach() for x in (q, *(kv or (None, None)), sinks, slopes))  # type: ignore[assignment]
+    if kv is not None:  # to the operator, no k and v means that there is nothing to write
+        checks.instance("k", kv[0], Tensor)
+    inputs = [None if x is None else x.detach() for x in (q, *(kv or (None, None)), sinks, slopes)]
     handles = backend._handle, cache._handle, plan._handle
-    lse = _attend(*handles, layer, q, k, v, sinks, slopes, selected, out, return_lse)
+    lse = _attend(*handles, layer, *inputs, selected, out, return_lse)
     return (out, lse) if return_lse else out
 
 

@@ -150,6 +150,13 @@ def test_bad_call_leaves_the_cache_unchanged(provider, change, error, message):
     assert not backend.cache.value(0).any()
 
 
+def test_compiled_forward_without_k_and_v_is_refused():
+    backend = make_backend("torch")
+    plan = backend.plan(STEP)
+    with pytest.raises(TypeError, match="k must be of type Tensor"):
+        torch.compile(lambda q: backend.forward(0, q, None, None, plan), backend="eager")(ones(3, 4, 64))
+
+
 def test_q_cannot_be_its_own_output(provider):
     backend, q = make_backend(provider), ones(3, 4, 64)
     with pytest.raises(ValueError, match="out must not share memory with q"):
