@@ -1,4 +1,4 @@
-"""Paged attention for LLM serving engines. The names exported here are the public API."""
+"""Paged attention for LLM serving engines. docs/api.md says what is public."""
 
 from kvattn.backend import AttentionBackend
 from kvattn.cache.allocator import OutOfPagesError, PageAllocator

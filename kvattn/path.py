@@ -71,8 +71,8 @@ class PathDecoder:
         self._backend = AttentionBackend(
             stored, num_layers=1, num_pages=num_pages, page_size=page_size, device=device, provider=provider
         )
-        self.cache, self.device = self._backend.cache, self._backend.device
-        self._pages = PageAllocator(self.cache)
+        self._cache, self.device = self._backend.cache, self._backend.device
+        self._pages = PageAllocator(self._cache)
         self._requests: dict[Hashable, _Request] = {}
 
     @torch.no_grad()
@@ -82,7 +82,7 @@ class PathDecoder:
         `k`, `v` and `w` are `[tokens, kv_heads, dim]`, `beta` is `[tokens, kv_heads]` and `g` is `[tokens, q_heads]`.
         """
         self._check_new("request", request)
-        gates, spec, size = self._check_tokens("tokens", k, v, w, beta, g), self.spec, self.cache.page_size
+        gates, spec, size = self._check_tokens("tokens", k, v, w, beta, g), self.spec, self._cache.page_size
         keys = _turned_to_the_end(k.double(), w.double(), beta.double())
         fades = pad(gates[1:].flip(0).cumsum(0).flip(0), (0, 0, 0, 1))[: len(k)]
         self._pages.grow({request: -(-len(k) // size) * size})  # whole pages, so that no later token shares one
@@ -106,7 +106,7 @@ class PathDecoder:
 
         `q` is `[requests, q_heads, head_dim]`. The others are as for `add`, with one row for each request.
         """
-        spec, size = self.spec, self.cache.page_size
+        spec, size = self.spec, self._cache.page_size
         if isinstance(requests, (str, bytes)) or len(set(requests)) != len(requests):
             raise ValueError(f"requests must be a list of different requests, got {requests!r}")
         states = [self._find(request) for request in requests]
@@ -126,7 +126,7 @@ class PathDecoder:
         places = [(index, table[-1], states[index].decoded % size) for index, table in enumerate(tables)]
         index, page, row = torch.tensor(places).to(self.device, non_blocking=True).unbind(1)
         open_keys[index, row], open_fades[index, row] = k.float(), gates.new_zeros(())
-        self.cache.key(0)[page], self.cache.value(0)[page, row] = self._stored_keys(open_keys, open_fades), v
+        self._cache.key(0)[page], self._cache.value(0)[page, row] = self._stored_keys(open_keys, open_fades), v
 
         out = self._attend(q, frames, frame_fades, self._segments(states, tables, frames.shape[1]))
         for request, state, *tensors in zip(requests, states, frames, frame_fades, open_keys, open_fades, strict=True):
@@ -163,7 +163,7 @@ class PathDecoder:
 
     def _segments(self, states: list[_Request], tables: Matrix, most: int) -> AttentionMetadata:
         """For each request: its prompt, its full pages, empty segments up to `most` in all, and its open page."""
-        size, lens, rows = self.cache.page_size, [], []
+        size, lens, rows = self._cache.page_size, [], []
         for state, table in zip(states, tables, strict=True):
             first, empty = -(-state.prompt_len // size), most - len(state.frames)
             lens += [state.prompt_len, *[size] * (len(state.frames) - 1), *[0] * empty, state.decoded % size + 1]

@@ -91,7 +91,7 @@ def test_requests_of_any_age_share_a_batch_and_a_fork_shares_pages_that_stay_fro
     for own, shared in zip(tokens["b"], tokens["a"], strict=True):
         own[:28] = shared[:28]
     layer.add("a", *(x[:22] for x in tokens["a"][1:]))
-    prompt_pages = layer.cache.key(0)[:6].clone()
+    prompt_pages = layer._cache.key(0)[:6].clone()
     layer.add("c", *(x[:3] for x in tokens["c"][1:]))
     wanted, at = {name: by_definition(spec, *own) for name, own in tokens.items()}, {"a": 22, "b": 28, "c": 3}
     for step, names in enumerate([["a"]] * 6 + [["c", "b", "a"]] * 9 + [["b", "c"]] * 3):
@@ -102,7 +102,7 @@ def test_requests_of_any_age_share_a_batch_and_a_fork_shares_pages_that_stay_fro
         assert_each_step_close(layer.decode(names, *map(torch.stack, rows)), want, BF16)
         at |= {name: at[name] + 1 for name in names}
     assert prompt_pages.any()
-    assert_same_bits(layer.cache.key(0)[:6], prompt_pages)
+    assert_same_bits(layer._cache.key(0)[:6], prompt_pages)
     for name in "abc":
         layer.release(name)
     layer.add("a", *make_tokens(23 * 4, spec, True)[1:])  # every page is free again

@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class PagedKVCache(Handled):
-    """Keys and values of every layer, in pages. Get one from a backend, or from `wrap`."""
+    """Keys and values of every layer, in pages. Get one from a backend or from `wrap`, not from the constructor."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__()
