@@ -83,6 +83,7 @@ def compile_for(target):
                 wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve(llama, (100,), provider="hopper")
+            serve(AttentionSpec(8, 2, 128, torch.bfloat16, kv_dtype=torch.float8_e4m3fn), (100,), provider="hopper")
             serve(
                 AttentionSpec(8, 4, 256, torch.float16, window=9, soft_cap=30.0),
                 (100,),

@@ -17,6 +17,7 @@ LONGEST = 1250  # keys, enough for a chunk to be split
 LAYERS = {  # spec, page size, options of the call
     "plain": (make_spec((8, 2), 128, rotary=ROTARY), 16, ()),
     "windowed": (make_spec((3, 1), 64, window=45, soft_cap=4.0), 48, ("sinks",)),
+    "fp8": (make_spec((8, 2), 128, kv_dtype=E4M3), 16, ()),
     "wide": (make_spec((2, 1), 256, batch_invariant=True), 16, ()),
     "odd": (make_spec((6, 2), 80, value_dim=24, kv_dtype=E4M3, window=60), 5, ("alibi_slopes", "mask")),
     "sparse": (make_spec((8, 2), 128, summary=SummaryDecode(128, dense_below=0)), 16, ()),

@@ -128,6 +128,18 @@ def test_fp8_cache(provider, dtype, kv_dtype, scales):
     make_batch(provider, SHORT, make_spec(dtype=dtype, kv_dtype=kv_dtype), scales=scales).forward_and_check()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "page_size", "window"), [(BF16, E4M3, 16, None), (FP16, E5M2, 48, 300), (BF16, E5M2, 256, 40)]
+)
+def test_fp8_prefill_of_many_items_with_a_scale_for_each_head(provider, dtype, kv_dtype, page_size, window):
+    spec = make_spec((16, 4), 128, dtype, kv_dtype=kv_dtype, window=window)
+    scales = [0.5, 0.03, 0.1, 1.0], [1.0, 0.1, 0.02, 3.0]
+    batch = make_batch(provider, [*MIXED, (2500, 2500)], spec, page_size, scales=scales)
+    batch.q[::3] /= 2**12
+    batch.forward_and_check(sinks=per_head(spec)[0])
+
+
 @pytest.mark.parametrize("kv_dtype", [E4M3, E5M2])
 @pytest.mark.parametrize(("dim", "requests"), [(128, 2), (128, 70 if GPU else 3), (48, 2), (17, 2)])
 def test_fp8_decode_keeps_the_channels_of_its_values_in_order(provider, kv_dtype, dim, requests):

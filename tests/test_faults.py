@@ -106,8 +106,9 @@ def test_nan_batch_leaves_nothing_behind_in_scratch_or_output(provider):
     used.check(out)
 
 
-def test_nan_in_one_request_stays_there(provider):
-    batch = make_batch(provider, [(70, 70), (1, 30), (45, 50), (2, 9)]).fill_new_tokens()
+@pytest.mark.parametrize("kv_dtype", [None, E4M3])
+def test_nan_in_one_request_stays_there(provider, kv_dtype):
+    batch = make_batch(provider, [(70, 70), (1, 30), (45, 50), (2, 9)], make_spec(kv_dtype=kv_dtype)).fill_new_tokens()
     plan = batch.backend.plan(batch.metadata())
     clean = batch.backend.attend(0, batch.q, plan)
     batch.q[70:116] = math.nan

@@ -33,7 +33,7 @@ def test_guess_is_bounded_by_the_memory_of_the_table(table, entries):
 
 @triton.jit
 def guess(inputs, entries, V: tl.constexpr):
-    prefetch.prefetch_piece(inputs, entries, tl.program_id(0), 0, V)
+    prefetch.prefetch_piece(inputs, entries, tl.program_id(0), tl.program_id(1), V)
 
 
 @pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")

@@ -36,6 +36,8 @@ FEATURES = {
     "float32": {"dtype": FP32},
     "fp8 cache, e4m3": {"kv_dtype": E4M3},
     "fp8 cache, e5m2": {"kv_dtype": E5M2},
+    "fp8 cache, with heads of 256": {"kv_dtype": E4M3, "dim": 256},
+    "fp8 cache, with a soft cap": {"kv_dtype": E4M3, "soft_cap": 2.0},
     "Any group size": {"heads": (7, 1)},
     "Head size 64, 128 or 256": {"dim": 256},
     "Any other head size up to 512": {"dim": 80},

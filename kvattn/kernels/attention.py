@@ -75,10 +75,8 @@ def load_query(
     scale = tl.full([T.rows], inputs.scoring.scale, tl.float32)
     if V.fp8 is not None:
         scale *= fp8.scale_of(inputs.cache.k, kv_head)
-        if q.dtype == tl.bfloat16:  # keys widen to float16, so bring each row into its range
-            exponent = tl.max(tl.abs(q.to(tl.float32)), 1).to(tl.int32, bitcast=True) & 0x7F800000
-            size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60)
-            q = (q.to(tl.float32) * (1.0 / size)[:, None]).to(tl.float16)
+        if q.dtype == tl.bfloat16:
+            q, size = fp8.fit_queries(q)
             scale *= size
 
     prefix, left = request.kv_len - request.q_len, header(inputs.schedule, records.LEFT)

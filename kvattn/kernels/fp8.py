@@ -12,6 +12,14 @@ def scale_of(pages: Pages, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fit_queries(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Keys widen to float16, so bring each bfloat16 row into its range. Return the rows and their divisors."""
+    exponent = tl.max(tl.abs(q.to(tl.float32)), 1).to(tl.int32, bitcast=True) & 0x7F800000
+    size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60)
+    return (q.to(tl.float32) * (1.0 / size)[:, None]).to(tl.float16), size
+
+
+@triton.jit
 def narrow(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """float32 to bytes: to nearest even, saturating, and keeping NaN."""
     MANTISSA: tl.constexpr = 3 if V.fp8 == "e4m3" else 2

@@ -23,10 +23,12 @@ def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str |
     if not card.hopper:
         name = {"cuda": f"sm_{card.arch}", "interpreter": "Triton's interpreter"}.get(card.backend, card.arch)
         return f"its kernel is for sm_90, and this is {name}"
-    if spec.dtype == torch.float32 or spec.kv_dtype != spec.dtype:
-        return f"its kernel takes a bfloat16 or float16 cache, and this is {spec.kv_dtype}"
+    if spec.dtype == torch.float32:
+        return "its kernel takes bfloat16 or float16 queries, and these are float32"
     if spec.head_dim not in _HEAD_SIZES or spec.value_dim != spec.head_dim:
         return f"its kernel takes keys and values both of size 64, 128 or 256, got {spec.head_dim} and {spec.value_dim}"
+    if spec.kv_dtype in checks.FP8 and (spec.head_dim > 128 or spec.soft_cap is not None):
+        return "its kernel takes an fp8 cache only with heads of 64 or 128 and no soft cap"
     if page_size % 16:
         return f"its kernel takes pages that are a multiple of 16 tokens, got {page_size}"
     return None
@@ -70,7 +72,7 @@ class HopperProvider(TritonProvider):
         general = self._general
         has_long = general.policy.short_len < longest < checks.MAX_TOKENS  # with no bound, the step may be all decodes
         if has_long and not (self._sparse or general.policy.invariant):
-            return tuning.beside_prefill(general, self.gpu, keys)
+            return tuning.beside_prefill(general, self.variant, self.gpu, keys)
         return general
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:

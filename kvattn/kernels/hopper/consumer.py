@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from kvattn.kernels import records, softmax
+from kvattn.kernels import fp8, records, softmax
 from kvattn.kernels.attention import State
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import ROWS, Channels, Job, collect, key_tiles
@@ -28,7 +28,7 @@ from kvattn.kernels.hopper.store import store_part, store_result
 from kvattn.kernels.parts import Parts
 from kvattn.kernels.records import NONE, Schedule, header
 from kvattn.kernels.softmax import LOG2_E, NEVER
-from kvattn.kernels.views import Result
+from kvattn.kernels.views import Cache, Result
 
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)
@@ -42,6 +42,7 @@ def consume(
     parts: Parts,
     schedule: Schedule,
     scale: gl.tensor,
+    cache: Cache,
     HALF: gl.constexpr,
     V: gl.constexpr,
     T: gl.constexpr,
@@ -50,12 +51,14 @@ def consume(
     value_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.value_dim, 16])
     folded: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16])
     q_layout: gl.constexpr = gl.DotOperandLayout(0, score_layout, 2)
-    DTYPE: gl.constexpr = channels.q.tiles.dtype
+    DTYPE: gl.constexpr = channels.k.tiles.dtype
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next job's.
     # A soft cap needs those registers for a second copy of the scores.
     HOLDS_Q: gl.constexpr = V.head_dim <= (128 if V.soft_cap is None else 64)
     reach = header(schedule, records.LEFT), header(schedule, records.RIGHT)
     unit = (scale if V.soft_cap is None else gl.to_tensor(V.soft_cap)) * LOG2_E
+    if V.fp8 is not None:
+        unit = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
 
     if HOLDS_Q:
         held = pack(gl.full([ROWS, V.head_dim], 0, DTYPE, q_layout))
@@ -76,10 +79,16 @@ def consume(
             turn += 1
             job = collect(channels.jobs, turn, 4)
             key, left = key_tiles(job, T)
-            offset = gl.full_like(offset, NEVER)
+            ended_offset, offset = softmax.settle(offset, unit), gl.full_like(offset, NEVER)
             acquire(channels.q, 2 * turn)
             if HOLDS_Q:
-                held = pack(q_tile.load(q_layout))
+                queries = q_tile.load(q_layout)
+                if V.fp8 is not None:
+                    unit = gl.full_like(unit, scale * LOG2_E * fp8.scale_of(cache.k, job.head // V.group))
+                    if queries.dtype == gl.bfloat16:
+                        queries, size = fp8.fit_queries(queries)
+                        unit *= gl.convert_layout(size, unit.type.layout, assert_trivial=True)
+                held = pack(queries)
                 barrier()
                 release(channels.q, 2 * turn)
         left -= 1
@@ -104,11 +113,12 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            state = State(values, softmax.settle(ended_offset, unit), gl.sum(totals, 1))
+            state = State(values, ended_offset, gl.sum(totals, 1))
+            gain = 1.0 if V.fp8 is None else fp8.scale_of(cache.v, ended.head // V.group)
             if ended.part == NONE:
-                store_result(result, state, ended, HALF, V, T)
+                store_result(result, state, gain, ended, HALF, V, T)
             else:
-                store_part(parts, state, ended, HALF, V, T)
+                store_part(parts, state, gain, ended, HALF, V, T)
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
         exact = gl.exp2(scores * by_row(slope, score_layout) - by_row(base, score_layout))

@@ -23,6 +23,8 @@ class Channels(NamedTuple):
     q: Ring  # only even uses, so one slot; its two tiles are the two consumers' halves
     k: Ring
     v: Ring
+    landed_k: Ring  # where TMA copies to: the two above, unless the cache is fp8
+    landed_v: Ring
 
 
 class Job(NamedTuple):

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kvattn import checks
 from kvattn.kernels.hopper.compat import barrier, tma_load
 from kvattn.kernels.hopper.job import Channels, Job, box_rows, collect, key_tiles, pick
-from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve
+from kvattn.kernels.hopper.ring import DETOUR, reserve, skip, slot
 from kvattn.kernels.views import Matrix, matrix_row
 
 _NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is sent for the next
@@ -27,34 +27,29 @@ def load_tiles(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
+    keys, values = channels.landed_k, channels.landed_v
     turn, n, detours = 0, 0, 0
-    _skip(channels.v, n)  # the consumers' first step has no values
+    skip(values, n)  # the consumers' first step has no values
     job = collect(channels.jobs, turn, 1)
     while job.high >= 0:
         key, tiles = key_tiles(job, T)
         for done in range(tiles):
             mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
             pages, sticks_out = _find_pages(job, key, table, V, T), _sticks_out(job, key, V, T)
-            tile, full = reserve(channels.k, n)
+            tile, full = reserve(keys, n)
             _copy(tile, full, k_map, pages, job, key, V, T)
             n += 1  # a tile's values are used one step after its keys
-            tile, full = reserve(channels.v, n)
-            _copy(tile, channels.v.full.index(gl.where(sticks_out, DETOUR, n & 1)), v_map, pages, job, key, V, T)
+            tile, full = reserve(values, n)
+            _copy(tile, values.full.index(gl.where(sticks_out, DETOUR, slot(values, n))), v_map, pages, job, key, V, T)
             if sticks_out:
-                mbarrier.wait(channels.v.full.index(DETOUR), detours & 1)
+                mbarrier.wait(values.full.index(DETOUR), detours & 1)
                 _scrub(tile.reshape([T.keys, V.value_dim]), job.first_owned - key, job.kv_len - key)
                 mbarrier.arrive(full)
                 detours += 1
             key -= T.keys  # from the diagonal back
         turn += 1
         job = collect(channels.jobs, turn, 1)
-    _skip(channels.k, n)  # and their last has no keys
-
-
-@gluon.jit
-def _skip(ring: Ring, n: gl.tensor) -> None:
-    _, full = reserve(ring, n)
-    mbarrier.arrive(full)
+    skip(keys, n)  # and their last has no keys
 
 
 @gluon.jit
@@ -107,6 +102,6 @@ def _scrub(tile: gl.shared_memory_descriptor, low: gl.tensor, high: gl.tensor) -
     for first in gl.static_range(0, KEYS, 8):
         if (first < low) | (first + 8 > high):
             row, rows = gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None], tile.slice(first, 8)
-            rows.store(gl.where((row >= low - first) & (row < high - first), rows.load(layout), 0.0))
+            rows.store(gl.where((row >= low - first) & (row < high - first), rows.load(layout), 0))
     fence_async_shared()
     barrier()

@@ -1,6 +1,6 @@
-"""A ring of two shared-memory tiles, filled by one warp and read by others.
+"""A ring of one or two shared-memory tiles, filled by one partition of warps and read by others.
 
-The n-th use of a ring takes slot `n % 2`. Its reader waits on `full` with parity `(n // 2) % 2`. Its
+The n-th use of a ring takes slot `n % slots`. Its reader waits on `full` with parity `(n // slots) % 2`. Its
 writer waits on `empty` with the opposite parity, which a fresh barrier passes at once.
 """
 
@@ -23,27 +23,44 @@ class Ring(NamedTuple):
 def make_ring(tiles: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(2):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(empty.index(slot), count=READERS)
+    for index in gl.static_range(2):
+        mbarrier.init(full.index(index), count=1)
+        mbarrier.init(empty.index(index), count=READERS)
     mbarrier.init(full.index(DETOUR), count=1)
     return Ring(tiles, full, empty)
 
 
 @gluon.jit
+def slot(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return n & (ring.tiles.shape[0] - 1)
+
+
+@gluon.jit
 def reserve(ring: Ring, n: gl.tensor) -> tuple[Any, Any]:
     """Wait until use `n` may be written. Return its tile, and the barrier that announces it."""
-    mbarrier.wait(ring.empty.index(n & 1), (n >> 1 & 1) ^ 1)
-    return ring.tiles.index(n & 1), ring.full.index(n & 1)
+    mbarrier.wait(ring.empty.index(slot(ring, n)), _parity(ring, n) ^ 1)
+    return ring.tiles.index(slot(ring, n)), ring.full.index(slot(ring, n))
+
+
+@gluon.jit
+def skip(ring: Ring, n: gl.tensor) -> None:
+    """Announce use `n` without writing it."""
+    _, full = reserve(ring, n)
+    mbarrier.arrive(full)
 
 
 @gluon.jit
 def acquire(ring: Ring, n: gl.tensor) -> Any:
     """Wait until use `n` has been written. Return its tile."""
-    mbarrier.wait(ring.full.index(n & 1), n >> 1 & 1)
-    return ring.tiles.index(n & 1)
+    mbarrier.wait(ring.full.index(slot(ring, n)), _parity(ring, n))
+    return ring.tiles.index(slot(ring, n))
 
 
 @gluon.jit
 def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
-    mbarrier.arrive(ring.empty.index(n & 1), pred=when)
+    mbarrier.arrive(ring.empty.index(slot(ring, n)), pred=when)
+
+
+@gluon.jit
+def _parity(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return n >> (ring.tiles.shape[0] - 1) & 1

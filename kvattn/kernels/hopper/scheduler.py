@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from kvattn.kernels import records
 from kvattn.kernels.hopper.compat import tma_load
 from kvattn.kernels.hopper.job import Channels, make_job, post
-from kvattn.kernels.hopper.ring import reserve
+from kvattn.kernels.hopper.ring import reserve, skip
 from kvattn.kernels.records import Schedule, find_item, header
 
 
@@ -34,5 +34,4 @@ def claim_jobs(
         number = programs + ticket
         turn += 1
     post(channels.jobs, turn, (0, 0, 0, 0, 0, 0, 0, 0, -1, 0, 0))
-    _, full = reserve(channels.q, 2 * turn)
-    mbarrier.arrive(full)
+    skip(channels.q, 2 * turn)

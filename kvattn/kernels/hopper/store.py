@@ -12,14 +12,17 @@ from kvattn.kernels.views import Result, row_starts
 
 
 @gluon.jit
-def store_result(result: Result, state: State, job: Job, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> None:
+def store_result(
+    result: Result, state: State, gain: gl.tensor, job: Job, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr
+) -> None:
+    """`gain` is the scale of an fp8 cache's values."""
     per_row: gl.constexpr = state.offset.type.layout
     value_layout: gl.constexpr = state.weighted.type.layout
     new, head, live = _rows(job, per_row, HALF, T)
     factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
     if result.lse is not None:
         gl.store(result.lse + (job.token + new).to(gl.int64) * V.q_heads + head, lse, live)
-    out = (state.weighted * by_row(factor, value_layout)).to(result.out.data.dtype.element_ty)
+    out = (state.weighted * by_row(factor * gain, value_layout)).to(result.out.data.dtype.element_ty)
 
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     new, head, live = _rows(job, gl.SliceLayout(1, layout), HALF, T)
@@ -27,7 +30,9 @@ def store_result(result: Result, state: State, job: Job, HALF: gl.constexpr, V: 
 
 
 @gluon.jit
-def store_part(parts: Parts, state: State, job: Job, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> None:
+def store_part(
+    parts: Parts, state: State, gain: gl.tensor, job: Job, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr
+) -> None:
     per_row: gl.constexpr = state.offset.type.layout
     value_layout: gl.constexpr = state.weighted.type.layout
     new, head, live = _rows(job, per_row, HALF, T)
@@ -37,7 +42,7 @@ def store_part(parts: Parts, state: State, job: Job, HALF: gl.constexpr, V: gl.c
 
     new, head, live = _rows(job, gl.SliceLayout(1, value_layout), HALF, T)
     values, _ = part_starts(parts, job.part, job.splits, new, head, V)
-    _store_rows(values, live, state.weighted)
+    _store_rows(values, live, state.weighted * gain)
 
 
 @gluon.jit
