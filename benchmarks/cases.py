@@ -89,6 +89,9 @@ OTHER_SIZES = [
     Case("chunk 128 of 2,000", [(128, 2000)]),
     Case("chunk 128 of 32k", [(128, 32768)]),
     Case("chunk 300 of 32k", [(300, 32768)]),
+    Case("mixed 2k of 2k + 64x2k", [(1, 2048)] * 64 + [(2048, 2048)]),
+    Case("mixed 512 of 512 + 32x1,000", [(1, 1000)] * 32 + [(512, 512)]),
+    Case("mixed 700 of 6,000 + 90x5,000", [(1, 5000)] * 90 + [(700, 6000)]),
     Case("mixed 100 of 30,000 + 60x2,000", [(1, 2000)] * 60 + [(100, 30_000)]),
 ]
 TABLES = {"scoreboard": CASES, "shapes": OTHER_SHAPES, "sizes": OTHER_SIZES}

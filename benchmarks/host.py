@@ -1,5 +1,6 @@
 """Time the host's side of planning and of an eager call, beside FlashAttention-3 and FlashInfer."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -30,8 +31,10 @@ def microseconds(calls: dict[str, Callable[[], object]], rounds: int = 30, burst
 def calls_for(work: Workload) -> dict[str, Callable[[], object]]:
     backend = AttentionBackend.unbound(AttentionSpec(*_SHAPE, DTYPE), page_size=PAGE_SIZE, device="cuda")
     step = contestants.device_metadata(work)
+    lengths = {"query_start": step.query_start.cpu(), "kv_lens": step.kv_lens.cpu()}  # as FlashInfer is given its own
     calls: dict[str, Callable[[], object]] = {
         "`plan`, device metadata": partial(backend.plan, step),
+        "`plan`, lengths on the host": partial(backend.plan, dataclasses.replace(step, **lengths)),
         "`plan`, host metadata": partial(backend.plan, work.host_metadata()),
         "`attend`": partial(contestants.kvattn(work), 0),
     }

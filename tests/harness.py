@@ -57,6 +57,13 @@ def randn(*shape, dtype=BF16):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
+def launch_kinds(args):
+    """What a kernel is compiled for, given these arguments."""
+    from kvattn.kernels import launch
+
+    return tuple(launch._classify(arg)[0] for arg in launch._flatten(args))
+
+
 def int32(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 

@@ -15,6 +15,7 @@ from tests.harness import (
     GPU,
     Batch,
     assert_same_bits,
+    launch_kinds,
     make_backend,
     make_batch,
     make_spec,
@@ -50,7 +51,7 @@ def compilations(monkeypatch):
     else:
 
         def note(kernel, grid, args):
-            if (signature := (kernel.fn, launch._kinds(args))) not in seen:
+            if (signature := (kernel.fn, launch_kinds(args))) not in seen:
                 seen.append(signature)
 
         monkeypatch.setattr(interpreter, "run", note)

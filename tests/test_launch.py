@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from kvattn.kernels import launch
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.variant import Tile
+from tests.harness import launch_kinds
 
 
 class Pair(NamedTuple):
@@ -82,7 +83,7 @@ def test_arguments_share_a_kernel_just_when_their_kinds_agree(run):
 def test_the_written_out_test_agrees_with_kinds():
     every = [(arg, Pair(arg, 1)) for group in groups() for arg in group]
     for (first, matches), second in product([(args, launch._matcher(args)) for args in every], every):
-        assert matches(second) == (launch._kinds(first) == launch._kinds(second))
+        assert matches(second) == (launch_kinds(first) == launch_kinds(second))
 
 
 def test_each_kernel_device_and_options_compile_apart(run):

@@ -11,7 +11,20 @@ from torch.nn.functional import normalize
 
 from kvattn import ops
 from tests import oracle
-from tests.harness import BF16, DEVICE, E4M3, E5M2, FP16, FP32, GPU, assert_close, assert_same_bits, int32, randn
+from tests.harness import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    GPU,
+    assert_close,
+    assert_same_bits,
+    int32,
+    launch_kinds,
+    randn,
+)
 
 
 def make_table(positions, dim, dtype=FP32):
@@ -182,10 +195,9 @@ def test_gather_compiles_once_as_the_cache_grows(route, monkeypatch):
     if route == "torch":
         pytest.skip("compiles nothing")
     from kvattn.kernels import gather as kernel
-    from kvattn.kernels import launch
 
     signatures = set()
-    monkeypatch.setattr(kernel, "launch", lambda *args: signatures.add(launch._kinds(args[4:])))
+    monkeypatch.setattr(kernel, "launch", lambda *args: signatures.add(launch_kinds(args[4:])))
     for length in (1, 15, 16, 17, 256):
         gather(*randn(2, 1, 2, length, 64), int32([[[0]]]), {})
     assert len(signatures) == 1

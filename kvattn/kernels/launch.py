@@ -126,25 +126,24 @@ def _flatten(args: tuple[Any, ...]) -> list[Any]:
     return flat
 
 
-def _kind(arg: Any) -> Hashable:
+def _classify(arg: Any) -> tuple[Hashable, str]:
+    """All that `_compile` reads from an argument, and the source of a test that another, `x`, is of that `kind`."""
     if type(arg) is int:
-        return "i32" if arg < 2**31 else "i64"
+        kind, relation = ("i32", "<") if arg < 2**31 else ("i64", ">=")
+        return kind, f"type({{x}}) is int and {{x}} {relation} 2**31"
     if type(arg) is float:
-        return "fp32"
+        return "fp32", "type({x}) is float"
     if isinstance(arg, tuple):
-        return type(arg)
+        return type(arg), "type({x}) is {kind}"
     if isinstance(arg, torch.Tensor):
-        return arg.dtype
-    return arg.kind if isinstance(arg, Descriptor) else arg
-
-
-def _kinds(args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that `_compile` reads from the arguments."""
-    return tuple(map(_kind, _flatten(args)))
+        return arg.dtype, "isinstance({x}, Tensor) and {x}.dtype is {kind}"
+    if isinstance(arg, Descriptor):
+        return arg.kind, "isinstance({x}, Descriptor) and {x}.kind == {kind}"
+    return arg, "{x} is {kind} or type({x}) is type({kind}) and {x} == {kind}"
 
 
 def _matcher(args: tuple[Any, ...]) -> _Matcher:
-    """A test of whether other arguments have the same `_kinds` as these.
+    """A test of whether other arguments are of the same kinds as these.
 
     A launch has some fifty fields, and a loop over them would be most of a call's host time. So the test is written
     out, a line for each: `x3` is the fourth of the flattened arguments, and `k3` is the kind that it must have.
@@ -154,30 +153,15 @@ def _matcher(args: tuple[Any, ...]) -> _Matcher:
         return f"[{', '.join(f'x{index}' for index in range(first, first + count))}] = {source}"
 
     lines, named = [unpack("args", 0, len(args))], len(args)
+    scope: dict[str, Any] = {"Tensor": torch.Tensor, "Descriptor": Descriptor}
     for index, arg in enumerate(_flatten(args)):
-        lines.append(f"if not ({_condition(arg).format(x=f'x{index}', kind=f'k{index}')}): return False")
+        scope[f"k{index}"], test = _classify(arg)
+        lines.append(f"if not ({test.format(x=f'x{index}', kind=f'k{index}')}): return False")
         if isinstance(arg, tuple):
             lines.append(unpack(f"x{index}", named, len(arg)))
             named += len(arg)
-    scope: dict[str, Any] = {f"k{index}": kind for index, kind in enumerate(_kinds(args))}
-    scope |= {"Tensor": torch.Tensor, "Descriptor": Descriptor}
     exec("\n    ".join(["def matches(args):", *lines, "return True"]), scope)
     return scope["matches"]
-
-
-def _condition(arg: Any) -> str:
-    """Source for `_kind(x) == kind`, where `kind` is this argument's."""
-    if type(arg) is int:
-        return "type({x}) is int and {x} < 2**31" if arg < 2**31 else "type({x}) is int and {x} >= 2**31"
-    if type(arg) is float:
-        return "type({x}) is float"
-    if isinstance(arg, tuple):
-        return "type({x}) is {kind}"
-    if isinstance(arg, torch.Tensor):
-        return "isinstance({x}, Tensor) and {x}.dtype is {kind}"
-    if isinstance(arg, Descriptor):
-        return "isinstance({x}, Descriptor) and {x}.kind == {kind}"
-    return "{x} is {kind} or type({x}) is type({kind}) and {x} == {kind}"
 
 
 def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> Any:
@@ -186,7 +170,7 @@ def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> 
 
     def describe(arg: Any, path: _Path) -> Any:
         if type(arg) in (int, float):
-            return _kind(arg)
+            return _classify(arg)[0]
         if isinstance(arg, (torch.Tensor, Descriptor)):
             return mangle_type(arg.typed() if isinstance(arg, Descriptor) else arg)  # type: ignore[attr-defined]
         if not isinstance(arg, tuple):

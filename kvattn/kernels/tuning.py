@@ -24,7 +24,7 @@ class Settings(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """How the schedule deals out work. `schedule.py` says what it does with each number."""
+    """How the schedule deals out work. `balance.py` says what it does with each number."""
 
     short_len: int  # the longest query that goes to the decode kernel
     workers: int  # decode programs for each KV head

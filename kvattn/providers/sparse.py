@@ -7,6 +7,7 @@ import torch
 from kvattn.cache.paged import Layer
 from kvattn.kernels import schedule, tuning
 from kvattn.kernels.attention import Inputs
+from kvattn.kernels.batch import Batch
 from kvattn.kernels.gpu import Gpu
 from kvattn.kernels.picks import Picks
 from kvattn.kernels.records import Budget, Schedule
@@ -47,7 +48,7 @@ class Sparse:
         needed = ((lengths.q_lens == 1) & (lengths.kv_lens > self._budget.longest_dense)).any()
         return self.reserve(len(step.kv_lens), int(lengths.kv_lens.max(initial=0)), bool(needed))
 
-    def plan(self, step: Step, work: Work, batch: schedule.Batch) -> schedule.Batch:
+    def plan(self, step: Step, work: Work, batch: Batch) -> Batch:
         """Deal out the scoring. Returns the batch for attention's schedule, which the kernels count on coming next."""
         forced = self._none_forced if step.force_dense is None else step.force_dense
         batch = batch._replace(

@@ -8,6 +8,7 @@ from kvattn import arrays, checks
 from kvattn.cache.paged import Layer
 from kvattn.kernels import gpu, schedule, tuning
 from kvattn.kernels.attention import Inputs
+from kvattn.kernels.batch import Batch
 from kvattn.kernels.decode import decode
 from kvattn.kernels.merge import merge
 from kvattn.kernels.parts import Parts
@@ -27,7 +28,7 @@ class Work(NamedTuple):
     crew: tuning.Crew
     schedule: Schedule
     parts: Parts
-    spare_items: int  # see `schedule.Batch`
+    spare_items: int  # see `Batch`
     # The shortest and the longest query, and the longest that the decode kernel takes. None if the
     # lengths are on the device, or if a graph may replay this plan with others.
     exact: tuple[int, int, int] | None = None
@@ -74,7 +75,7 @@ class TritonProvider(Provider[Work]):
             work = self._allocate_for(step, requests)
             if self._sparse:
                 work = work._replace(scoring=self._sparse.reserve_for(step))
-        batch = schedule.Batch(
+        batch = Batch(
             step.query_start,
             step.kv_lens,
             requests,

@@ -13,6 +13,11 @@ from kvattn.kernels.hopper.ring import Ring, acquire, release, reserve, skip
 
 WIDENERS = gl.constexpr(2)  # warps: all that the loader's warpgroup has left
 _BATCH = gl.constexpr(2048)  # elements read ahead of those being widened, as many as the registers hold
+# Four codes in a word become four halves in two.
+_FROM_E4M3 = gl.constexpr(
+    "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+)
+_FROM_E5M2 = gl.constexpr("prmt.b32 $0, 0, $2, 0x5040; prmt.b32 $1, 0, $2, 0x7060;")
 
 
 @gluon.jit
@@ -36,6 +41,7 @@ def widen_tiles(channels: Channels, V: gl.constexpr, T: gl.constexpr) -> None:
 
 @gluon.jit
 def _widen(source: Ring, target: Ring, n: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> None:
+    WIDEN: gl.constexpr = _FROM_E4M3 if V.fp8 == "e4m3" else _FROM_E5M2
     KEYS: gl.constexpr = T.keys
     ROWS: gl.constexpr = _BATCH // V.head_dim
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // V.head_dim, V.head_dim // 8], [WIDENERS, 1], [1, 0])
@@ -47,20 +53,8 @@ def _widen(source: Ring, target: Ring, n: gl.tensor, V: gl.constexpr, T: gl.cons
         rows = ahead
         if first + ROWS < KEYS:
             ahead = codes.slice(first + ROWS, ROWS).load(layout)
-        halves.slice(first, ROWS).store(_to_half(rows, V))
+        halves.slice(first, ROWS).store(gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [rows], gl.float16, True, 4))
     fence_async_shared()
     barrier()
     mbarrier.arrive(full)
     release(source, n)
-
-
-@gluon.jit
-def _to_half(codes: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Four at a time, in two instructions."""
-    if V.fp8 == "e4m3":
-        CODE: gl.constexpr = (
-            "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-        )
-    else:
-        CODE: gl.constexpr = "prmt.b32 $0, 0, $2, 0x5040; prmt.b32 $1, 0, $2, 0x7060;"
-    return gl.inline_asm_elementwise(CODE, "=r,=r,r", [codes], gl.float16, True, 4)
