@@ -10,6 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from kvattn.kernels.hopper.compat import barrier
+
 DETOUR = gl.constexpr(2)  # a spare `full` barrier, for a writer that must see a tile land before its readers do
 
 
@@ -46,6 +48,7 @@ def reserve(ring: Ring, n: gl.tensor) -> tuple[Any, Any]:
 def skip(ring: Ring, n: gl.tensor) -> None:
     """Announce use `n` without writing it."""
     _, full = reserve(ring, n)
+    barrier()  # one thread arrives for all, so all must be past the wait
     mbarrier.arrive(full)
 
 

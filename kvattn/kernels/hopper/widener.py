@@ -25,8 +25,8 @@ def widen_tiles(channels: Channels, V: gl.constexpr, T: gl.constexpr) -> None:
     """Follows the loader tile for tile, the empty first values and last keys included."""
     turn, n = 0, 0
     acquire(channels.landed_v, n)
-    release(channels.landed_v, n)
     skip(channels.v, n)
+    release(channels.landed_v, n)
     job = collect(channels.jobs, turn, WIDENERS)
     while job.high >= 0:
         _, tiles = key_tiles(job, T)
