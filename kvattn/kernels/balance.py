@@ -54,7 +54,8 @@ def _divide_processors(
     # If either has little to do, decode would lose more by its finer pieces than the overlap gains.
     together = (rounds > 0) & (fair > 0.2 * policy.processors) & (programs < 0.9 * policy.processors)
 
-    at_once = policy.resident * tl.maximum(1.0 - programs / tl.maximum(policy.processors, 1), 0.1)
+    left = tl.maximum(1.0 - programs / tl.maximum(policy.processors, 1), 0.1)
+    at_once = 0.97 * left * policy.resident  # with no room to spare, a few programs would make a round of their own
     most = tl.minimum(tl.maximum(decode_keys // _PIECE_KEYS, policy.resident), policy.workers)
     workers = tl.maximum((tl.floor(most / at_once) * at_once).to(tl.int64), 1)
     return tl.where(together, workers, policy.resident), tl.where(together, programs, MAX_ITEMS)

@@ -92,7 +92,8 @@ def _decode(
                 store_result(result, state, query.token, query.head, query.live, V, KEEP=True)
             else:
                 store_part(parts, part, parts.parts, state, query, V)
-    if (beside != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
+    # The last to start does the waiting, so that it keeps no other program from a processor.
+    if (beside != 0) & (tl.program_id(0) == 0) & (tl.program_id(1) == tl.num_programs(1) - 1):
         await_inputs(V.overlap)
 
 
