@@ -34,7 +34,8 @@ def merge(
 
 @triton.jit
 def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, masked: int, V: tl.constexpr) -> None:
-    start_next(V.overlap)
+    if not V.block_size:  # summary decode's scoring is slower for starting early
+        start_next(V.overlap)
     rank, lane, lanes = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     program, programs = rank * lanes + lane, tl.num_programs(0) * lanes
     head = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)
