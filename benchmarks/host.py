@@ -35,7 +35,7 @@ def calls_for(work: Workload) -> dict[str, Callable[[], object]]:
     calls: dict[str, Callable[[], object]] = {
         "`plan`, device metadata": partial(backend.plan, step),
         "`plan`, lengths on the host": partial(backend.plan, dataclasses.replace(step, **lengths)),
-        "`plan`, host metadata": partial(backend.plan, work.host_metadata()),
+        "`plan`, all on the host, checked by value": partial(backend.plan, work.host_metadata()),
         "`attend`": partial(contestants.kvattn(work), 0),
     }
     if not contestants.missing("fa3"):

@@ -15,7 +15,7 @@ def persistent(monkeypatch):
     from kvattn.providers import hopper, triton
 
     if not HOPPER:
-        monkeypatch.setattr(triton.TritonProvider, "_crew_for", hopper.HopperProvider._crew_for)
+        monkeypatch.setattr(triton.TritonProvider, "_crew_beside_prefill", hopper.HopperProvider._crew_beside_prefill)
     return "auto" if HOPPER else "triton"
 
 

@@ -30,7 +30,8 @@ def weigh(batch: Batch, policy: Policy) -> tuple[tl.tensor, tl.tensor, tl.tensor
     """The keys that all items reach, the workers for decode, and the most programs for prefill."""
     zero = tl.zeros([AT_ONCE], tl.int64)
     tiles, reached, hidden, granules = zero, zero, zero, zero
-    for start in range(0, tl.where(batch.max_query_len > policy.short_len, batch.requests, 0), AT_ONCE):
+    may_prefill = (batch.max_query_len > policy.short_len) & (policy.scoring == 0)
+    for start in range(0, tl.where(may_prefill, batch.requests, 0), AT_ONCE):
         load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
         reach = reach_of(load.request, batch)
         tiles += load.tiles

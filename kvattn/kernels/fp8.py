@@ -12,10 +12,16 @@ def scale_of(pages: Pages, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_sizes(rows: tl.tensor) -> tl.tensor:
+    """The power of two at or below each float32 row's largest magnitude, and never too small to divide by."""
+    exponent = tl.max(tl.abs(rows), 1).to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60)
+
+
+@triton.jit
 def fit_queries(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Keys widen to float16, so bring each bfloat16 row into its range. Return the rows and their divisors."""
-    exponent = tl.max(tl.abs(q.to(tl.float32)), 1).to(tl.int32, bitcast=True) & 0x7F800000
-    size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60)
+    size = row_sizes(q.to(tl.float32))
     return (q.to(tl.float32) * (1.0 / size)[:, None]).to(tl.float16), size
 
 

@@ -47,8 +47,9 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
     split_end = header(schedule, records.SPLIT_END)
     unserved = header(schedule, records.LONGEST_SHORT) > served_len  # then the decode kernel may have done nothing
     broken = unserved | (header(schedule, records.BROKEN) != 0) | (header(schedule, records.HAS_MASK) > masked)
-    unfinished = (rank < live_count) & ((count == NONE) | (count > 1) | (request.q_len > served_len))
-    needed = unfinished | broken | (tokens != result.out.tokens) | (split_end > 0)
+    failed = (rank < live_count) & ((count == NONE) | (request.q_len > served_len))
+    in_parts = (rank < live_count) & (count > 1)
+    needed = failed | in_parts | broken | (tokens != result.out.tokens) | (split_end > 0)
     if not needed and program + tl.program_id(1) > 0:  # one program stays, so that the next kernel waits for all
         return
     await_inputs(V.overlap)  # only now: the attention kernel before this one has already waited for the schedule
@@ -57,14 +58,12 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ma
         _fill(result, program, result.out.tokens, programs, head, live, _NAN, _NAN, V)
         return
     _fill(result, tokens + program, result.out.tokens, programs, head, live, 0.0, NEVER, V)
-    if rank < live_count:
-        if (count == NONE) | (request.q_len > served_len):
-            end = request.first_token + request.q_len
-            _fill(result, request.first_token + lane, end, lanes, head, live, _NAN, _NAN, V)
-        elif count > 1:
-            for new in range(lane, request.q_len, lanes):
-                state = merge_parts(parts, first_part, count, parts.parts, new, head, V)
-                store_result(result, state, request.first_token + new, head, live, V)
+    if failed:
+        _fill(result, request.first_token + lane, request.first_token + request.q_len, lanes, head, live, _NAN, _NAN, V)
+    elif in_parts:
+        for new in range(lane, request.q_len, lanes):
+            state = merge_parts(parts, first_part, count, parts.parts, new, head, V)
+            store_result(result, state, request.first_token + new, head, live, V)
 
     for long_rank in range(split_end):  # a long query has tokens enough for every program
         at = record(schedule, records.LONG, long_rank)

@@ -68,12 +68,12 @@ class HopperProvider(TritonProvider):
             )
         return served
 
-    def _crew_for(self, longest: int, keys: int) -> tuning.Crew:
+    def _crew_beside_prefill(self, longest: int, keys: int) -> tuning.Crew | None:
         general = self._general
         has_long = general.policy.short_len < longest < checks.MAX_TOKENS  # with no bound, the step may be all decodes
         if has_long and not (self._sparse or general.policy.invariant):
             return tuning.beside_prefill(general, self.variant, self.gpu, keys)
-        return general
+        return None
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
         scoring = inputs.scoring

@@ -54,7 +54,7 @@ class Sparse:
         batch = batch._replace(
             budget=self._budget, force_dense=forced, has_force_dense=int(step.force_dense is not None)
         )
-        schedule.fill(self._gpu, work.schedule, batch._replace(spare_items=0), self._scorer.policy)
+        schedule.fill(self._gpu, work.schedule, batch, self._scorer.policy)
         return batch
 
     def summarise(self, layer: Layer, keys: Pages, slots: torch.Tensor, written_by: Schedule | None) -> None:

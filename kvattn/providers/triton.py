@@ -66,19 +66,20 @@ class TritonProvider(Provider[Work]):
         self._unit_scale = torch.ones(1, dtype=torch.float32, device=device) if spec.kv_dtype in checks.FP8 else None
 
     def reserve(self, limits: Limits) -> Work:
-        work = self._allocate(self._general, limits.requests, limits.query_len, limits.kv_len)
+        crew = self._crew_for(limits.requests, limits.query_len)
+        work = self._allocate(crew, limits.requests, limits.query_len, limits.kv_len)
         return work._replace(scoring=self._sparse.reserve(limits.requests, limits.kv_len)) if self._sparse else work
 
     def plan(self, step: Step, reserved: Work | None) -> Work:
-        requests, work = step.kv_lens.shape[0], reserved
+        work = reserved
         if work is None:
-            work = self._allocate_for(step, requests)
+            work = self._allocate_for(step)
             if self._sparse:
                 work = work._replace(scoring=self._sparse.reserve_for(step))
         batch = Batch(
             step.query_start,
             step.kv_lens,
-            requests,
+            step.kv_lens.shape[0],
             step.max_tokens,
             step.max_query_len,
             step.max_kv_len,
@@ -164,26 +165,35 @@ class TritonProvider(Provider[Work]):
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
         prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result, parts)
 
-    def _crew_for(self, longest: int, keys: int) -> tuning.Crew:
-        """For one step, with at most `longest` new tokens in a request and `keys` keys in all."""
+    def _crew_beside_prefill(self, longest: int, keys: int) -> tuning.Crew | None:
+        """If a step with at most `longest` new tokens in a request, and `keys` in all, may divide the processors."""
+        return None
+
+    def _crew_for(self, requests: int, longest: int) -> tuning.Crew:
+        """For a decode kernel that has the whole GPU, and no query over `longest` tokens."""
+        small = self._small
+        if small and requests <= small.policy.workers and min(longest, small.policy.short_len) <= small.low_len:
+            return small
         return self._general
 
-    def _allocate_for(self, step: Step, requests: int) -> Work:
+    def _allocate_for(self, step: Step) -> Work:
+        requests = step.kv_lens.shape[0]
         if (lengths := step.lengths) is None:
-            crew = self._crew_for(step.max_query_len, requests * step.max_kv_len)
-            return self._allocate(crew, requests, step.max_query_len, step.max_kv_len)
+            longest, prefix = step.max_query_len, step.max_kv_len
+            crew = self._crew_beside_prefill(longest, requests * prefix) or self._crew_for(requests, longest)
+            return self._allocate(crew, requests, longest, prefix)
         q_lens, prefix = set(lengths.q_lens.tolist()) - {0} or {1}, arrays.extent(lengths.kv_lens - lengths.q_lens)[1]
-        crew = self._crew_for(max(q_lens), requests * prefix)
-        longest_short = max((length for length in q_lens if length <= crew.policy.short_len), default=0)
+        beside = self._crew_beside_prefill(max(q_lens), requests * prefix)
+        short_len = (beside or self._general).policy.short_len
+        longest_short = max((length for length in q_lens if length <= short_len), default=0)
+        crew = beside or self._crew_for(requests, longest_short)
         return self._allocate(crew, requests, max(q_lens), prefix, (min(q_lens), max(q_lens), longest_short))
 
     def _allocate(
         self, crew: tuning.Crew, requests: int, longest: int, prefix: int, exact: tuple[int, int, int] | None = None
     ) -> Work:
         """No request has over `longest` new tokens, or over `prefix` keys before them."""
-        small, short_len = self._small, exact[2] if exact else min(longest, crew.policy.short_len)
-        if crew is self._general and small and requests <= small.policy.workers and short_len <= small.low_len:
-            crew = small
+        short_len = exact[2] if exact else min(longest, crew.policy.short_len)
         may_split = longest > crew.policy.short_len and prefix >= 2 * tuning.SPLIT_KEYS and not crew.policy.invariant
         spare_items, most_parts = 2 * self.gpu.processors * may_split, schedule.most_parts(requests, crew.policy)
         parts = Parts.allocate(most_parts, short_len, spare_items * tuning.ITEM_ROWS, self.variant, self.device)

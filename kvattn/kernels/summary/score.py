@@ -95,8 +95,7 @@ def _load_probe(
     diagonal = (column // (2 * S.heads))[:, None] == channel // S.width
     live = diagonal & (head < V.q_heads)[:, None] & (channel % S.width < V.head_dim)
     rows = tl.load(row_starts(q, token, head)[:, None] + channel % S.width, live, other=0.0).to(tl.float32)
-    exponent = tl.max(tl.abs(rows), 1).to(tl.int32, bitcast=True) & 0x7F800000
-    size = tl.maximum(exponent.to(tl.float32, bitcast=True), 2.0**-60) / 128
+    size = fp8.row_sizes(rows) / 128
     rows *= (1.0 / size)[:, None]
     terms = tl.where(column[:, None] % 2 == 0, rows, rows - rows.to(DTYPE).to(tl.float32))
     sizes = tl.max(tl.max(tl.reshape(size, [2, S.heads, 2]), 2), 0)
