@@ -166,7 +166,7 @@ class TritonProvider(Provider[Work]):
         prefill(self.gpu, self.variant, self._prefill, most_items, inputs, result, parts)
 
     def _crew_beside_prefill(self, longest: int, keys: int) -> tuning.Crew | None:
-        """If a step with at most `longest` new tokens in a request, and `keys` in all, may divide the processors."""
+        """None if the two kernels take turns. No query is over `longest` tokens, and there are `keys` in all."""
         return None
 
     def _crew_for(self, requests: int, longest: int) -> tuning.Crew:
