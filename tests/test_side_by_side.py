@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import GPU, HOPPER, make_batch, make_spec, needs_triton
+from tests.harness import E4M3, GPU, HOPPER, make_batch, make_spec, needs_triton
 
 pytestmark = needs_triton
 PROMPT, DECODES = ((1000, 3000), [(1, 3000)] * 30) if GPU else ((130, 400), [(1, 2100), (1, 1500)])
@@ -39,6 +39,7 @@ def test_little_of_either_takes_turns(persistent, as_if_on_device, requests):
     assert not run(persistent, requests, on_device=True)
 
 
-def test_batch_invariant_step_takes_turns(persistent):
-    spec = make_spec((SPEC.num_q_heads, SPEC.num_kv_heads), batch_invariant=True)
+@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"kv_dtype": E4M3}])
+def test_batch_invariant_and_fp8_steps_take_turns(persistent, options):
+    spec = make_spec((SPEC.num_q_heads, SPEC.num_kv_heads), **options)
     assert not run(persistent, [PROMPT, *DECODES], spec)
