@@ -34,12 +34,16 @@ def test_much_of_each_runs_side_by_side(persistent, as_if_on_device, on_device):
     assert run(persistent, [(3, 70), PROMPT, (0, 5), (9, 40), *DECODES], on_device=on_device)
 
 
+def test_fp8_runs_side_by_side(persistent):
+    spec = make_spec((SPEC.num_q_heads, SPEC.num_kv_heads), SPEC.head_dim, kv_dtype=E4M3)
+    assert run(persistent, [PROMPT, *DECODES, *DECODES], spec)
+
+
 @pytest.mark.parametrize("requests", [[PROMPT], [PROMPT, (1, 9)], [(20, 20), *DECODES], DECODES])
 def test_little_of_either_takes_turns(persistent, as_if_on_device, requests):
     assert not run(persistent, requests, on_device=True)
 
 
-@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"kv_dtype": E4M3}])
-def test_batch_invariant_and_fp8_steps_take_turns(persistent, options):
-    spec = make_spec((SPEC.num_q_heads, SPEC.num_kv_heads), **options)
+def test_batch_invariant_step_takes_turns(persistent):
+    spec = make_spec((SPEC.num_q_heads, SPEC.num_kv_heads), batch_invariant=True)
     assert not run(persistent, [PROMPT, *DECODES], spec)

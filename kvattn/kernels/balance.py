@@ -48,8 +48,8 @@ def weigh(batch: Batch, policy: Policy) -> tuple[tl.tensor, tl.tensor, tl.tensor
 def _divide_processors(
     policy: Policy, items: tl.tensor, prefill_keys: tl.tensor, decode_keys: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Decode's workers and prefill's programs, each in whole rounds. A key takes about as long in either kernel."""
-    fair = policy.processors * prefill_keys / tl.maximum(prefill_keys + decode_keys, 1.0)
+    """Decode's workers and prefill's programs, each in whole rounds."""
+    fair = policy.processors * prefill_keys / tl.maximum(prefill_keys + decode_keys * policy.decode_cost, 1.0)
     rounds = (items / tl.maximum(fair, 1.0)).to(tl.int64)
     programs = tl.cdiv(items, tl.maximum(rounds, 1))
     # If either has little to do, decode would lose more by its finer pieces than the overlap gains.

@@ -37,6 +37,7 @@ class Policy(NamedTuple):
     l2_keys: int  # how many keys of one KV head the L2 cache can be trusted to keep
     invariant: bool
     processors: int = 0  # for prefill and decode to share, side by side; 0 if they take turns
+    decode_cost: float = 1.0  # a processor's time for a key in decode, over that in an item of prefill
     scoring: bool = False  # the pieces are for summary decode's scoring kernel, not for the decode kernel
 
 
@@ -111,14 +112,16 @@ def crews(v: Variant, gpu: Gpu, invariant: bool) -> tuple[Crew, Crew | None]:
     return general, Crew(policy(1, 2 * keys), settings(lowest, 2 * keys, 4), tall)
 
 
-def beside_prefill(general: Crew, gpu: Gpu, keys: int) -> Crew:
+def beside_prefill(general: Crew, v: Variant, gpu: Gpu, keys: int) -> Crew:
     """The crew for a step with long queries on a persistent prefill kernel, and at most `keys` keys in all.
 
     That kernel keeps up with the memory, so it takes the queries for tall tiles too, which saves a launch.
     """
     resident = general.policy.resident
     workers = min(max(keys // PIECE_KEYS, resident), 4 * resident)
-    policy = general.policy._replace(short_len=general.low_len, workers=workers, processors=gpu.processors)
+    policy = general.policy._replace(
+        short_len=general.low_len, workers=workers, processors=gpu.processors, decode_cost=0.5 if v.fp8 else 1.0
+    )
     return Crew(policy, general.low, general.tall)
 
 

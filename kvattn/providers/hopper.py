@@ -71,9 +71,8 @@ class HopperProvider(TritonProvider):
     def _crew_beside_prefill(self, longest: int, keys: int) -> tuning.Crew | None:
         general = self._general
         has_long = general.policy.short_len < longest < checks.MAX_TOKENS  # with no bound, the step may be all decodes
-        # Decode from fp8 keeps the processors busy converting, and has none to spare.
-        if has_long and not (self._sparse or general.policy.invariant or self.variant.fp8):
-            return tuning.beside_prefill(general, self.gpu, keys)
+        if has_long and not (self._sparse or general.policy.invariant):
+            return tuning.beside_prefill(general, self.variant, self.gpu, keys)
         return None
 
     def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
