@@ -17,13 +17,13 @@ test: .venv/has-dev
 test-engines: test-vllm test-sglang test-transformers
 
 test-vllm test-sglang: test-%: .venv-%/ready
-	$(ENGINE_ENV) .venv-$*/bin/python -m pytest tests/engines/$* $(ARGS)
+	$(ENGINE_ENV) .venv-$*/bin/python -m pytest tests/integrations/$* $(ARGS)
 
 # The newest release that we claim, which vLLM's environment has, and then the oldest.
 test-transformers: .venv-vllm/ready .venv-vllm/oldest/ready
-	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
+	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest tests/integrations/test_transformers.py $(ARGS)
 	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		.venv-vllm/bin/python -m pytest tests/engines/test_transformers.py $(ARGS)
+		.venv-vllm/bin/python -m pytest tests/integrations/test_transformers.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -57,10 +57,10 @@ clean:
 	touch $@
 
 # Only torch brings its own requirements, which depend on the platform.
-.venv-%/ready: pyproject.toml tests/engines/%/constraints.txt
+.venv-%/ready: pyproject.toml tests/integrations/%/constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $$(grep ^torch tests/engines/$*/constraints.txt)
-	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/engines/$*/constraints.txt --editable .
+	$(@D)/bin/pip install --quiet --no-compile $$(grep ^torch tests/integrations/$*/constraints.txt)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement tests/integrations/$*/constraints.txt --editable .
 	touch $@
 
 .venv-vllm/oldest/ready: | .venv-vllm/ready

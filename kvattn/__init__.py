@@ -4,7 +4,7 @@ from kvattn.backend import AttentionBackend
 from kvattn.cache.allocator import OutOfPagesError, PageAllocator
 from kvattn.cache.paged import PagedKVCache
 from kvattn.metadata import AttentionMetadata
-from kvattn.plan import Plan
+from kvattn.planning.plan import Plan
 from kvattn.rotary import Rotary
 from kvattn.spec import AttentionSpec
 from kvattn.states import merge_states

@@ -6,17 +6,19 @@ from typing import Any, Literal, overload
 
 import torch
 
-from kvattn import arrays, checks, compiled, warm_up
 from kvattn.cache import paged
 from kvattn.cache.paged import PagedKVCache
-from kvattn.call_checks import CallChecks
-from kvattn.handles import Handled
+from kvattn.calls import compiled, warm_up
+from kvattn.calls.arguments import CallChecks
+from kvattn.common import checks
+from kvattn.common.handles import Handled
 from kvattn.metadata import AttentionMetadata, Vector
-from kvattn.plan import Maker, Plan, StaticBuffers
-from kvattn.providers.base import Call, Report
+from kvattn.planning import arrays
+from kvattn.planning.plan import Maker, Plan, StaticBuffers
+from kvattn.planning.step import Limits, make_step
+from kvattn.providers.base import Call, Selection
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
-from kvattn.step import Limits, make_step
 from kvattn.summary import SummaryDecode, budget_blocks
 
 Tensor = torch.Tensor
@@ -317,11 +319,11 @@ class AttentionBackend(Handled):
         missed = (report.skipped - lse).sigmoid_().masked_fill_(report.skipped == -math.inf, 0)
         return (out, lse, report.blocks, missed) if return_lse else (out, report.blocks, missed)
 
-    def _new_report(self, plan: Plan, tokens: int) -> Report:
+    def _new_report(self, plan: Plan, tokens: int) -> Selection:
         spec, requests = self.spec, plan._buffers.limits.requests if plan._buffers else len(plan._step.kv_lens)
         assert spec.summary is not None
         shape = (requests, spec.num_kv_heads, budget_blocks(spec.summary))
-        return Report(
+        return Selection(
             torch.full(shape, -1, dtype=torch.int32, device=self.device),
             torch.full((tokens, spec.num_q_heads), -math.inf, dtype=torch.float32, device=self.device),
         )

@@ -14,9 +14,9 @@ import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from kvattn import checks
 from kvattn.backend import AttentionBackend
 from kvattn.cache.allocator import PageAllocator
+from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata, Matrix
 from kvattn.ops import prepare_k_cache_fn
 from kvattn.spec import AttentionSpec
@@ -31,7 +31,7 @@ _DEEPEST_FADE = -6e4  # within float16, and far below where a key has any weight
 
 
 @dataclass(frozen=True)
-class _Request:
+class _Decoding:
     """Its tensors are float32 and are never changed in place, so a fork can share them."""
 
     prompt_len: int
@@ -73,7 +73,7 @@ class PathDecoder:
         )
         self._cache, self.device = self._backend.cache, self._backend.device
         self._pages = PageAllocator(self._cache)
-        self._requests: dict[Hashable, _Request] = {}
+        self._requests: dict[Hashable, _Decoding] = {}
 
     @torch.no_grad()
     def add(self, request: Hashable, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None = None) -> None:
@@ -89,7 +89,7 @@ class PathDecoder:
         slots = torch.tensor(self._pages.pages(request), dtype=torch.int64)[:, None] * size + torch.arange(size)
         self._backend.write(0, self._stored_keys(keys, fades), v, slot_mapping=slots.flatten()[: len(k)])
         open_keys, open_fades = keys.new_zeros(size, *k.shape[1:]), keys.new_zeros(size, spec.num_q_heads)
-        self._requests[request] = _Request(len(k), 0, *self._new_frame(), open_keys, open_fades)
+        self._requests[request] = _Decoding(len(k), 0, *self._new_frame(), open_keys, open_fades)
 
     @torch.no_grad()
     def decode(
@@ -133,7 +133,7 @@ class PathDecoder:
             frozen = [x[: len(state.frames)] for x in tensors[:2]]
             if (state.decoded + 1) % size == 0:
                 frozen = [torch.cat(pair) for pair in zip(frozen, self._new_frame(), strict=True)]
-            self._requests[request] = _Request(state.prompt_len, state.decoded + 1, *frozen, *tensors[2:])
+            self._requests[request] = _Decoding(state.prompt_len, state.decoded + 1, *frozen, *tensors[2:])
         return out
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
@@ -161,7 +161,7 @@ class PathDecoder:
         outs, lses = (x.unflatten(0, (len(q), -1)).transpose(0, 1) for x in result)
         return merge_states(outs, lses + spec.scale * pad(fades, (0, 0, 0, 1)).transpose(0, 1))[0]
 
-    def _segments(self, states: list[_Request], tables: Matrix, most: int) -> AttentionMetadata:
+    def _segments(self, states: list[_Decoding], tables: Matrix, most: int) -> AttentionMetadata:
         """For each request: its prompt, its full pages, empty segments up to `most` in all, and its open page."""
         size, lens, rows = self._cache.page_size, [], []
         for state, table in zip(states, tables, strict=True):
@@ -206,7 +206,7 @@ class PathDecoder:
         if request in self._requests:
             raise ValueError(f"{name} must be a new request, got {request!r}, which exists")
 
-    def _find(self, request: Hashable) -> _Request:
+    def _find(self, request: Hashable) -> _Decoding:
         if request not in self._requests:
             raise ValueError(f"request must be one that was added, got {request!r}")
         return self._requests[request]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 
 _ORIGINAL = "original_max_position_embeddings"
 RADIANS_PER_STEP = 2 * math.pi / 2**64

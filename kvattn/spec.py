@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kvattn import checks
-from kvattn.hf_config import spec_arguments
+from kvattn.common import checks
+from kvattn.models.hf_config import spec_arguments
 from kvattn.rotary import Rotary, frequencies
 from kvattn.summary import SummaryDecode, summary_shape
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.providers.choose import triton_obstacle
 from kvattn.providers.torch import arithmetic
 
@@ -25,7 +25,8 @@ def merge_states(
     traced = torch.compiler.is_compiling()  # the compiler fuses the torch version itself
     if traced or not outs.numel() or triton_obstacle(outs.device, allow_interpreter=False):
         return arithmetic.merge(outs, lses)
-    from kvattn.kernels import gpu, states
+    from kvattn.kernels.runtime import gpu
+    from kvattn.kernels.standalone import states
 
     return states.merge_states(gpu.find(outs.device), outs, lses)
 

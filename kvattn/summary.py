@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from kvattn import checks
+from kvattn.common import checks
 
 MAX_BLOCK_SIZE = 128
 # Scoring and selecting cost about as much as dense attention to this many keys of a lone request.

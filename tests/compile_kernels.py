@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary, SummaryDecode
-from tests import launch_ops
+from tests.support import launch_ops
 
 # backend, architecture, processors, shared memory
 TARGETS = {
@@ -51,7 +51,8 @@ def serve_summaries(spec, page_size, **options):
 
 
 def compile_for(target):
-    from kvattn.kernels import gpu, launch, states
+    from kvattn.kernels.runtime import gpu, launch
+    from kvattn.kernels.standalone import states
 
     card, names = gpu.Gpu(*TARGETS[target]), set()
 

@@ -12,7 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from kvattn.ops import route as routing
 from kvattn.providers import flashinfer
-from tests.harness import FLASHINFER, GPU, PROVIDERS, needs_triton
+from tests.support.harness import FLASHINFER, GPU, PROVIDERS, needs_triton
 
 # What the flashinfer provider does not promise. It waits for device metadata, and refuses any that is bad.
 NOT_FOR_FLASHINFER = {
@@ -59,7 +59,7 @@ def route(request, monkeypatch, seeded):
 def as_if_on_device(monkeypatch):
     """Without a GPU, treat metadata tensors as the host treats device ones: unread and unchecked."""
     if not GPU:
-        monkeypatch.setattr("kvattn.arrays._on_host", lambda tensor: not getattr(tensor, "resident", False))
+        monkeypatch.setattr("kvattn.planning.arrays._on_host", lambda tensor: not getattr(tensor, "resident", False))
 
 
 def pytest_collection_modifyitems(items):

@@ -9,8 +9,8 @@ from itertools import accumulate
 import torch
 
 from kvattn import AttentionMetadata, Rotary, SummaryDecode, merge_states
-from tests.harness import DEVICE, E4M3, make_backend, make_spec, resident
-from tests.launch_ops import launch_ops
+from tests.support.harness import DEVICE, E4M3, make_backend, make_spec, resident
+from tests.support.launch_ops import launch_ops
 
 ROTARY, PAGES = Rotary(1e4, 2048), 24
 LONGEST = 1250  # keys, enough for a chunk to be split

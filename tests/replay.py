@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PageAllocator, SummaryDecode
-from tests import oracle, summary_oracle
-from tests.harness import BF16, DEVICE, assert_close
+from tests.support import oracle, summary_oracle
+from tests.support.harness import BF16, DEVICE, assert_close
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

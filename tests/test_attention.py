@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, PagedKVCache, Rotary
-from tests.harness import (
+from tests.support.harness import (
     BF16,
     DEVICE,
     E4M3,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode, merge_states
-from tests import oracle
-from tests.harness import (
+from tests.support import oracle
+from tests.support.harness import (
     BF16,
     DEVICE,
     E4M3,

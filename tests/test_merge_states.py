@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from kvattn import merge_states
-from tests import oracle
-from tests.harness import BF16, DEVICE, FP32, TRITON, assert_close
+from tests.support import oracle
+from tests.support.harness import BF16, DEVICE, FP32, TRITON, assert_close
 
 
 def by_kernel(outs, lses):
     """What `merge_states` does on a GPU, in the interpreter if there is none."""
-    from kvattn.kernels import gpu, states
+    from kvattn.kernels.runtime import gpu
+    from kvattn.kernels.standalone import states
 
     return states.merge_states(gpu.find(outs.device), outs, lses)
 

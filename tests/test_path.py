@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid, normalize
 
 from kvattn import OutOfPagesError, Rotary
 from kvattn.path import PathDecoder
-from tests.harness import BF16, DEVICE, E4M3, FP16, FP32, assert_same_bits, make_spec, needs_triton, randn
+from tests.support.harness import BF16, DEVICE, E4M3, FP16, FP32, assert_same_bits, make_spec, needs_triton, randn
 
 pytestmark = pytest.mark.usefixtures("seeded")
 

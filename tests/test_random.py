@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from kvattn import OutOfPagesError, PageAllocator, Rotary
-from tests import oracle
-from tests.harness import (
+from tests.support import oracle
+from tests.support.harness import (
     BF16,
     DEVICE,
     E4M3,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvattn import AttentionMetadata, Rotary, SummaryDecode
-from tests import oracle, summary_oracle
-from tests.harness import (
+from tests.support import oracle, summary_oracle
+from tests.support.harness import (
     DEVICE,
     E4M3,
     E5M2,

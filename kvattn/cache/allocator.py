@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from kvattn import checks
 from kvattn.cache.paged import PagedKVCache
+from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from kvattn import checks
-from kvattn.handles import Handled
+from kvattn.common import checks
+from kvattn.common.handles import Handled
 from kvattn.spec import AttentionSpec
 
 

@@ -3,8 +3,14 @@
 import triton
 import triton.language as tl
 
-from kvattn.kernels import records
-from kvattn.kernels.attention import (
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import await_inputs, launch, start_beside
+from kvattn.kernels.runtime.tuning import Settings
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Result, matrix_row
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Request, header, read_details, read_request, record
+from kvattn.kernels.tiles.attention import (
     Inputs,
     Query,
     State,
@@ -15,15 +21,9 @@ from kvattn.kernels.attention import (
     start_state,
     store_result,
 )
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import await_inputs, launch, start_beside
-from kvattn.kernels.parts import Parts, store_part
-from kvattn.kernels.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
-from kvattn.kernels.prefetch import prefetch_piece, readable_entries
-from kvattn.kernels.records import NONE, Request, header, read_details, read_request, record
-from kvattn.kernels.tuning import Settings
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Result, matrix_row
+from kvattn.kernels.tiles.parts import Parts, store_part
+from kvattn.kernels.tiles.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
+from kvattn.kernels.tiles.prefetch import prefetch_piece, readable_entries
 
 
 def decode(

@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from kvattn.kernels import records, softmax
-from kvattn.kernels.attention import State, empty_state, store_result
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import Options, await_inputs, launch, start_next
-from kvattn.kernels.parts import Parts, part_starts
-from kvattn.kernels.records import NONE, Schedule, header, read_details, read_request, record
-from kvattn.kernels.softmax import NEVER
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Result, load_rows, row_starts, store_rows
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Options, await_inputs, launch, start_next
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Result, load_rows, row_starts, store_rows
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Schedule, header, read_details, read_request, record
+from kvattn.kernels.tiles import softmax
+from kvattn.kernels.tiles.attention import State, empty_state, store_result
+from kvattn.kernels.tiles.parts import Parts, part_starts
+from kvattn.kernels.tiles.softmax import NEVER
 
 _HEADS = tl.constexpr(4)  # one for each warp
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn

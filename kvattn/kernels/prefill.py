@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from kvattn.kernels import records, tuning
-from kvattn.kernels.attention import Inputs, attend_range, load_query, settle, start_state, store_result
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import await_inputs, launch
-from kvattn.kernels.parts import Parts, store_part
-from kvattn.kernels.records import NONE, find_item, header, split_keys
-from kvattn.kernels.tuning import Settings
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Result
+from kvattn.kernels.runtime import tuning
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import await_inputs, launch
+from kvattn.kernels.runtime.tuning import Settings
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, find_item, header, split_keys
+from kvattn.kernels.tiles.attention import Inputs, attend_range, load_query, settle, start_state, store_result
+from kvattn.kernels.tiles.parts import Parts, store_part
 
 _ITEM_ROWS = tl.constexpr(tuning.ITEM_ROWS)
 

@@ -7,13 +7,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels import fp8, records
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import Options, await_inputs, launch
-from kvattn.kernels.records import NONE, Schedule, header, read_request, record, search
-from kvattn.kernels.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import (
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Options, await_inputs, launch
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import (
     Cache,
     Matrix,
     Pages,
@@ -25,6 +22,10 @@ from kvattn.kernels.views import (
     slot_starts,
     store_rows,
 )
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Schedule, header, read_request, record, search
+from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
 
 _WARP_ELEMENTS = 1024  # of one tensor
 
@@ -66,7 +67,7 @@ class Entries(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Heads:
+class _HeadCounts:
     """How many heads one program takes: 0 of a kind that is absent."""
 
     q: int
@@ -90,11 +91,13 @@ def write(
 
 
 @functools.cache
-def _split(q_heads: int, kv_heads: int, width: int, tabled: bool) -> tuple[int, _Heads, Options]:
+def _split(q_heads: int, kv_heads: int, width: int, tabled: bool) -> tuple[int, _HeadCounts, Options]:
     """Programs of one warp finish a few tokens soonest. But each program loads a table's row, so that wants fewer."""
     warps = 4 if tabled else 1
     blocks = triton.cdiv(max(q_heads, kv_heads) * width, warps * _WARP_ELEMENTS)
-    heads = _Heads(*(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads)))
+    heads = _HeadCounts(
+        *(count and triton.next_power_of_2(triton.cdiv(count, blocks)) for count in (q_heads, kv_heads))
+    )
     # Fusing would round differently from one variant of this kernel to the next.
     return blocks, heads, Options(warps, enable_fp_fusion=False)
 

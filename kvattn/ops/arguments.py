@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvattn import arrays, checks
+from kvattn.common import checks
+from kvattn.planning import arrays
 
 
 def rows(

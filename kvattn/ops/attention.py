@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvattn import checks
 from kvattn.cache.paged import Layer
+from kvattn.common import checks
 from kvattn.ops import arguments, route
+from kvattn.planning.step import DERIVED, UNBOUNDED, Lengths, Limits, Step
 from kvattn.providers.base import Call
 from kvattn.spec import AttentionSpec
-from kvattn.step import DERIVED, UNBOUNDED, Lengths, Limits, Step
 
 Tensor = torch.Tensor
 
@@ -63,7 +63,7 @@ class Form(NamedTuple):
         )
 
 
-class Batch(NamedTuple):
+class Requests(NamedTuple):
     """Requests whose lengths the host has checked. The tensors are on the device."""
 
     lengths: Lengths
@@ -90,7 +90,7 @@ class Attention:
         self._reserved = limits and self._provider.reserve(limits)
         self._slopes = _alibi_slopes(form.q_heads, device) if rules.alibi else None
 
-    def plan(self, batch: Batch) -> None:
+    def plan(self, batch: Requests) -> None:
         rules, lengths = self._rules, batch.lengths
         table, rows, longest = batch.pages[:, None], batch.page_start, int(lengths.kv_lens.max(initial=0))
         if self._in_torch and rows is not None:  # the kernels read on past a row's end, but torch needs a real table

@@ -2,8 +2,8 @@
 
 import torch
 
-from kvattn import checks
 from kvattn.cache.paged import Layer
+from kvattn.common import checks
 from kvattn.ops import arguments, route
 from kvattn.providers.torch import paging
 
@@ -44,9 +44,10 @@ def reshape_and_cache_flash(
     if (gpu := route.gpu_for(key.device)) is None:
         store_in_torch((key, value), layer, slots, fp8)
     else:
-        from kvattn.kernels import standalone, write
+        from kvattn.kernels import write
+        from kvattn.kernels.standalone import write
 
-        standalone.store(gpu, (key, value), layer, fp8, slots.shape[0], write.Places(slots, None))
+        write.store(gpu, (key, value), layer, fp8, slots.shape[0], write.Places(slots, None))
 
 
 def check_entries(named: dict[str, Tensor], fp8: torch.dtype | None) -> None:

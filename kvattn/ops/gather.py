@@ -4,7 +4,7 @@ from collections.abc import MutableMapping
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.ops import route
 
 Tensor = torch.Tensor
@@ -59,7 +59,7 @@ def fused_summary_decode_gather(
         for source, target in zip(sources, targets, strict=True):
             torch.gather(source, 2, safe[:, None, :, None].expand_as(target), out=target)
     else:
-        from kvattn.kernels.gather import Columns, gather
+        from kvattn.kernels.standalone.gather import Columns, gather
 
         gather(gpu, sources, targets, selected, block, start, Columns(mask.view(torch.uint8), candidates, safe, width))
     return gathered[0], gathered[1], mask

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import torch
 
-from kvattn import arrays, checks
+from kvattn.common import checks
 from kvattn.ops import arguments, route
+from kvattn.planning import arrays
 
 Tensor = torch.Tensor
 
@@ -44,7 +45,7 @@ def prepare_k_cache_fn(
     if not k.numel():
         return out
     if gpu := route.gpu_for(k.device):
-        from kvattn.kernels import householder
+        from kvattn.kernels.standalone import householder
 
         if settings := householder.settings(gpu, k.shape[3], chunk, (k.dtype, w1.dtype, w2.dtype)):
             householder.carry(gpu, settings, flat, bounds, batch)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from kvattn import checks
+from kvattn.common import checks
 
 Tensor = torch.Tensor
 

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.ops import arguments, attention, masks, rotary, route
-from kvattn.ops.attention import LOG2_E, Attention, Batch, Form, Rules
+from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.planning.step import Lengths
 from kvattn.rotary import Rotary
-from kvattn.step import Lengths
 
 Tensor = torch.Tensor
 
@@ -73,7 +73,7 @@ def single_prefill_with_kv_cache(
     return out if lse is None else (out, lse.mul_(LOG2_E))
 
 
-def _one_request(q_len: int, kv_len: int, mask: Tensor | None, packed: Tensor | None, device: torch.device) -> Batch:
+def _one_request(q_len: int, kv_len: int, mask: Tensor | None, packed: Tensor | None, device: torch.device) -> Requests:
     """Made on the device, with nothing to upload, so that a CUDA graph can capture it."""
     checks.integer("qo_len", q_len, 0, checks.MAX_TOKENS)
     checks.integer("kv_len", kv_len, 0, checks.MAX_CONTEXT)
@@ -85,7 +85,7 @@ def _one_request(q_len: int, kv_len: int, mask: Tensor | None, packed: Tensor | 
     else:
         query_start = torch.zeros(2, dtype=torch.int32, device=device)
     kv_lens = query_start[1:] if kv_len == q_len else query_start.new_full((1,), kv_len)
-    return Batch(lengths, query_start, kv_lens, query_start[:1], None, bits)
+    return Requests(lengths, query_start, kv_lens, query_start[:1], None, bits)
 
 
 def _rotated(q: Tensor, k: Tensor, scale: float | None, theta: float | None) -> tuple[Tensor, Tensor]:

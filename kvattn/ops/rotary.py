@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.ops import arguments, route
 from kvattn.providers.torch import arithmetic
 from kvattn.rotary import Turns
@@ -78,9 +78,9 @@ def rotated(x: Tensor, positions: Tensor, turns: Turns) -> Tensor:
 
 def _rotate(moves: list[tuple[Tensor, Tensor]], positions: Tensor, angles: Turns | Tensor, interleaved: bool) -> None:
     if gpu := route.gpu_for(positions.device):
-        from kvattn.kernels import standalone
+        from kvattn.kernels.standalone import write
 
-        standalone.rotate(gpu, positions, angles, interleaved, *moves)
+        write.rotate(gpu, positions, angles, interleaved, *moves)
     else:
         with torch.no_grad():
             for source, target in moves:

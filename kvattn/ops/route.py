@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
-from kvattn.arrays import capturing
+from kvattn.planning.arrays import capturing
 from kvattn.providers import choose
 from kvattn.providers.base import Provider
 from kvattn.spec import AttentionSpec
 
 if TYPE_CHECKING:
-    from kvattn.kernels.gpu import Gpu
+    from kvattn.kernels.runtime.gpu import Gpu
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ def gpu_for(device: torch.device) -> "Gpu | None":
     """None where the kernels cannot run. Callers import a kernel only after this, since that imports Triton."""
     if choose.triton_obstacle(device, allow_interpreter=False):
         return None
-    from kvattn.kernels import gpu
+    from kvattn.kernels.runtime import gpu
 
     return gpu.find(device)
 

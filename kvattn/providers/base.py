@@ -6,14 +6,14 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from kvattn.cache.paged import Layer
+from kvattn.planning.step import Limits, Step
 from kvattn.rotary import Turns
 from kvattn.spec import AttentionSpec
-from kvattn.step import Limits, Step
 
 Work = TypeVar("Work")
 
 
-class Report(NamedTuple):
+class Selection(NamedTuple):
     """Where summary decode says what it attended."""
 
     blocks: torch.Tensor  # int32 [requests, kv_heads, budget], full of -1
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     bits: tuple[torch.Tensor, torch.Tensor] | None = None  # a mask over all keys: see `views.Bits`
     # Only for a spec with `summary`, and never both.
     selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
-    report: Report | None = None
+    report: Selection | None = None
 
 
 class Provider(ABC, Generic[Work]):

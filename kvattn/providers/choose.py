@@ -45,7 +45,7 @@ def triton_obstacle(device: torch.device, *, allow_interpreter: bool) -> str | N
         return f"it needs a GPU that Triton supports, and the device is {device}"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (pip install triton, on Linux)"
-    from kvattn.kernels import gpu
+    from kvattn.kernels.runtime import gpu
 
     return gpu.obstacle(device)
 
@@ -59,10 +59,10 @@ def _make(name: str, spec: AttentionSpec, page_size: int, device: torch.device, 
     if reason := triton_obstacle(device, allow_interpreter=by_name):
         return reason
     if name == "triton":
-        from kvattn.providers.triton import TritonProvider
+        from kvattn.providers.gpu.triton import TritonProvider
 
         return TritonProvider(spec, page_size, device)
-    from kvattn.providers import hopper
+    from kvattn.providers.gpu import hopper
 
     return hopper.obstacle(spec, page_size, device) or hopper.HopperProvider(spec, page_size, device, strict=by_name)
 

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from kvattn.arrays import capturing
 from kvattn.cache.paged import Layer
 from kvattn.metadata import AttentionMetadata
+from kvattn.planning.arrays import capturing
+from kvattn.planning.step import UNBOUNDED, Lengths, Limits, Step, make_step
 from kvattn.providers.base import Call, Provider
 from kvattn.spec import AttentionSpec
-from kvattn.step import UNBOUNDED, Lengths, Limits, Step, make_step
 
 Tensor = torch.Tensor
 
@@ -60,13 +60,13 @@ class _Share:
 
 
 @dataclass
-class Work:
+class FlashInferWork:
     writing: Any  # the writer's
     checked: Step = field(init=False)  # the step again, on the host
     share: _Share = field(init=False)
 
 
-class FlashInferProvider(Provider[Work]):
+class FlashInferProvider(Provider[FlashInferWork]):
     """Rotary and the write to the cache are left to `writer`."""
 
     name = "flashinfer"
@@ -78,10 +78,10 @@ class FlashInferProvider(Provider[Work]):
         self._unrotated = replace(self.spec, rotary=None)
         self._flashinfer = importlib.import_module("flashinfer")
 
-    def reserve(self, limits: Limits) -> Work:
-        return Work(self._writer.reserve(limits))
+    def reserve(self, limits: Limits) -> FlashInferWork:
+        return FlashInferWork(self._writer.reserve(limits))
 
-    def plan(self, step: Step, reserved: Work | None) -> Work:
+    def plan(self, step: Step, reserved: FlashInferWork | None) -> FlashInferWork:
         """FlashInfer trusts its metadata, so all of it is checked on the host, wherever it came from."""
         self._refuse_capture()
         given = step.query_start, step.kv_lens, step.block_table[: len(step.kv_lens)]
@@ -92,7 +92,7 @@ class FlashInferProvider(Provider[Work]):
         if (tokens := checked.lengths.query_start[-1]) > step.max_tokens:
             raise ValueError(f"slot_mapping, positions and mask must cover {tokens} tokens, got {step.max_tokens}")
         writing = self._writer.plan(step, reserved and reserved.writing)
-        work = reserved or Work(writing)
+        work = reserved or FlashInferWork(writing)
         work.checked, work.share = checked, self._share(step, checked.lengths)
         return work
 
@@ -109,7 +109,7 @@ class FlashInferProvider(Provider[Work]):
         return super().explain(layer) | {"write": self._writer.name}
 
     def prepare(
-        self, step: Step, work: Work, layer: Layer, q: Tensor | None, kv: tuple[Tensor, Tensor] | None
+        self, step: Step, work: FlashInferWork, layer: Layer, q: Tensor | None, kv: tuple[Tensor, Tensor] | None
     ) -> Tensor | None:
         _check_fits(work.checked, layer, kv[0] if kv else q)
         return self._writer.prepare(step, work.writing, layer, q, kv)
@@ -118,7 +118,7 @@ class FlashInferProvider(Provider[Work]):
         self._writer.store(layer, kv, slots, positions)
 
     @torch.no_grad()
-    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+    def attend(self, step: Step, work: FlashInferWork, layer: Layer, call: Call) -> None:
         tokens, share = _check_fits(work.checked, layer, call.q), work.share
         out = call.out.new_zeros(call.out.shape, dtype=torch.float32)
         lse = out.new_full(out.shape[:2], -math.inf)
@@ -164,7 +164,7 @@ class FlashInferProvider(Provider[Work]):
             visible &= (column < 0) | step.mask[first_token + row, column.clamp(min=0)]
         return visible
 
-    def _planned_wrapper(self, step: Step, work: Work, spacing: tuple[int, int]) -> Any:
+    def _planned_wrapper(self, step: Step, work: FlashInferWork, spacing: tuple[int, int]) -> Any:
         spec, share, table = self.spec, work.share, work.checked.block_table.numpy().astype(np.int64)
         size = 1 if spec.window else self.page_size
         pages = []

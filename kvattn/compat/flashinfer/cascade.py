@@ -2,7 +2,8 @@
 
 import torch
 
-from kvattn import checks, states
+from kvattn import states
+from kvattn.common import checks
 from kvattn.ops import arguments
 from kvattn.ops.attention import LOG2_E
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs
 from kvattn.compat.flashinfer.page import PagedCache
-from kvattn.compat.flashinfer.wrapper import DType, Extras, Result, Scoring, Wrapper
+from kvattn.compat.flashinfer.wrapper import DType, Extras, Result, ScoreOptions, Wrapper
 from kvattn.ops import attention, single_prefill_with_kv_cache
 from kvattn.ops.arguments import refuse
 
@@ -80,7 +80,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         refuse(block_tables=block_tables, window_right=window_right or None, has_sinks=has_sinks)
         refuse(use_token_head_sf=use_token_head_sf, v_sf_swizzled=v_sf_swizzled)
         causal = True if is_causal is None else is_causal
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         sizes = (num_qo_heads, num_kv_heads, head_dim, None)
         dtypes = (q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type)
         form = self._form(sizes, page_size, dtypes, fixed_split_size, disable_split_kv)
@@ -118,7 +118,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> Result:  # fmt: skip
         """The old `run`. Its options replace the plan's, even those that are left at their defaults."""
         causal = self._current().scoring.rules.causal
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         return self._run_paged(q, paged_kv_cache, scoring, Extras(q_scale, k_scale, v_scale, return_lse=return_lse))
 
     begin_forward = plan

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.ops import arguments
-from kvattn.step import Lengths, Limits
+from kvattn.planning.step import Lengths, Limits
 
 Tensor = torch.Tensor
 Buffers = dict[str, tuple[str, Tensor | None]]  # for each role: the argument's name, and the caller's tensor

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvattn import arrays, checks
+from kvattn.common import checks
 from kvattn.ops import arguments
-from kvattn.step import Lengths
+from kvattn.planning import arrays
+from kvattn.planning.step import Lengths
 
 Tensor = torch.Tensor
 
 
-class Keys(NamedTuple):
+class KeyLists(NamedTuple):
     """Where each request's keys are."""
 
     lens: NDArray[np.int64]
@@ -23,7 +24,7 @@ class Keys(NamedTuple):
     last_page_lens: NDArray[np.int64] | None = None
 
 
-def read_paged(named: dict[str, Tensor], page_size: int, device: torch.device) -> Keys:
+def read_paged(named: dict[str, Tensor], page_size: int, device: torch.device) -> KeyLists:
     """`named` holds an indptr, the page ids and the last pages' lengths, in that order."""
     names, (indptr, indices, last_page_len) = list(named), named.values()
     checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
@@ -38,15 +39,17 @@ def read_paged(named: dict[str, Tensor], page_size: int, device: torch.device) -
         arguments.within(names[1], used, 0, None)
         needed = int(used.max(initial=-1)) + 1
     lens = np.where(counts > 0, (counts - 1) * page_size + last, 0)
-    return Keys(lens, starts, needed, pages.on(device, torch.int32), last)
+    return KeyLists(lens, starts, needed, pages.on(device, torch.int32), last)
 
 
-def read_ragged(kv_indptr: Tensor) -> Keys:
+def read_ragged(kv_indptr: Tensor) -> KeyLists:
     starts = arguments.on_host("kv_indptr", kv_indptr, ("requests + 1",))
-    return Keys(arguments.boundaries("kv_indptr", starts, checks.MAX_PAGES, from_zero=False), starts, int(starts[-1]))
+    return KeyLists(
+        arguments.boundaries("kv_indptr", starts, checks.MAX_PAGES, from_zero=False), starts, int(starts[-1])
+    )
 
 
-def read_lengths(qo_indptr: Tensor | NDArray[Any], keys: Keys) -> Lengths:
+def read_lengths(qo_indptr: Tensor | NDArray[Any], keys: KeyLists) -> Lengths:
     requests = checks.integer("the number of requests", len(keys.lens), 0, checks.MAX_REQUESTS)
     starts = arguments.on_host("qo_indptr", qo_indptr, (requests + 1,))
     arguments.boundaries("qo_indptr", starts, checks.MAX_TOKENS)

@@ -2,8 +2,8 @@
 
 import torch
 
-from kvattn import checks
 from kvattn.cache.paged import Layer
+from kvattn.common import checks
 from kvattn.ops import arguments, cache, route
 
 Tensor = torch.Tensor
@@ -86,10 +86,11 @@ def append_paged_kv_cache(
     if gpu is None:
         cache.store_in_torch((append_key, append_value), layer, slots, None)
     else:
-        from kvattn.kernels import standalone, write
+        from kvattn.kernels import write
+        from kvattn.kernels.standalone import write
 
         lists = write.PageLists(requests, starts, pages, count, pages.shape[0])
-        standalone.store(gpu, (append_key, append_value), layer, None, tokens, write.Places(None, places, lists=lists))
+        write.store(gpu, (append_key, append_value), layer, None, tokens, write.Places(None, places, lists=lists))
 
 
 def unpack(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[Tensor, Tensor]:

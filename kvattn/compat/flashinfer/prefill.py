@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs
 from kvattn.compat.flashinfer.page import PagedCache
-from kvattn.compat.flashinfer.wrapper import DType, Extras, Result, Scoring, Wrapper
+from kvattn.compat.flashinfer.wrapper import DType, Extras, Result, ScoreOptions, Wrapper
 from kvattn.ops import single_prefill_with_kv_cache
 from kvattn.ops.arguments import refuse
 
@@ -64,7 +64,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         _refuse_multi_item_scoring(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len, max_item_len_ptr)
         refuse(block_tables=block_tables, use_token_head_sf=use_token_head_sf, v_sf_swizzled=v_sf_swizzled)
         refuse(has_sinks=has_sinks)
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo), (q_data_type, kv_data_type, o_data_type)
         form = self._form(sizes, page_size, dtypes, fixed_split_size, disable_split_kv)
         lists = {
@@ -99,7 +99,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         sm_scale: float | None = None, rope_scale: float | None = None, rope_theta: float | None = None,
     ) -> Result:  # fmt: skip
         """The old `run`. Its options replace the plan's, even those that are left at their defaults."""
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         return self._run_paged(q, paged_kv_cache, scoring, Extras(None, k_scale, v_scale, return_lse=return_lse))
 
     begin_forward = plan
@@ -147,7 +147,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         """
         _refuse_multi_item_scoring(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len, max_item_len_ptr)
         refuse(v_indptr=v_indptr, o_indptr=o_indptr, use_token_head_sf=use_token_head_sf, has_sinks=has_sinks)
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo), (q_data_type, kv_data_type, o_data_type)
         form = self._form(sizes, checks.UNPAGED, dtypes, fixed_split_size, disable_split_kv)
         keys = indptrs.read_ragged(kv_indptr if kv_indptr_cpu is None else kv_indptr_cpu)
@@ -173,7 +173,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         sm_scale: float | None = None, rope_scale: float | None = None, rope_theta: float | None = None,
     ) -> Result:  # fmt: skip
         """The old `run`. Its options replace the plan's, even those that are left at their defaults."""
-        scoring = Scoring.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         return self._run_ragged(q, k, v, scoring, Extras(return_lse=return_lse))
 
     begin_forward = plan

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.ops import arguments, masks
 
 Tensor = torch.Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.compat.flashinfer.page import number_tokens
 from kvattn.ops import arguments, rotary, route
 from kvattn.rotary import Rotary

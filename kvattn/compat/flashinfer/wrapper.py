@@ -5,21 +5,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvattn import checks
-from kvattn.arrays import capturing
 from kvattn.cache.paged import Layer
+from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
 from kvattn.ops import arguments, attention, masks, route
-from kvattn.ops.attention import LOG2_E, Attention, Batch, Form, Rules
-from kvattn.step import Lengths
+from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.planning.arrays import capturing
+from kvattn.planning.step import Lengths
 
 Tensor = torch.Tensor
 Result = Tensor | tuple[Tensor, Tensor]
 DType = str | torch.dtype
 
 
-class Scoring(NamedTuple):
+class ScoreOptions(NamedTuple):
     """The options that `plan` takes, and that the old `forward` takes again."""
 
     rules: Rules
@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
     @classmethod
     def read(
         cls, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
-    ) -> "Scoring":
+    ) -> "ScoreOptions":
         if pos_encoding_mode == "ROPE_LLAMA":
             raise NotImplementedError("kvattn's batch wrappers do not support pos_encoding_mode='ROPE_LLAMA'")
         rules = Rules.read(causal, pos_encoding_mode, window_left, soft_cap)
@@ -50,11 +50,11 @@ class Extras(NamedTuple):
     lse_layout: str = "NH"
 
 
-class _Settings(NamedTuple):
+class _Planned(NamedTuple):
     """All of a plan that a CUDA graph fixes."""
 
     form: Form
-    scoring: Scoring
+    scoring: ScoreOptions
     masked: bool
 
 
@@ -75,7 +75,7 @@ class Wrapper:
         attention.check_backend(backend)
         self.device, self._kv_layout, self._batch_invariant = workspace.device, kv_layout, bool(batch_invariant)
         self._graph = None if graph_buffers is None else GraphBuffers(graph_buffers, self.device, max_rows)
-        self._settings: _Settings | None = None
+        self._settings: _Planned | None = None
         # The layers of a model are alike, so the first one's cache answers for all that share its layout.
         self._checked_layout: object = None
         self._aligned = False
@@ -107,15 +107,15 @@ class Wrapper:
     def _plan(
         self,
         form: Form,
-        scoring: Scoring,
+        scoring: ScoreOptions,
         lengths: Lengths,
-        keys: indptrs.Keys,
+        keys: indptrs.KeyLists,
         custom_masks: tuple[Tensor | None, Tensor | None] = (None, None),
         uniform_q_len: int | None = None,
     ) -> None:
         """Nothing is changed until every check has passed, so a refused plan leaves the last one whole."""
         mask = masks.read(*custom_masks, lengths.q_lens, lengths.kv_lens, self.device)
-        settings = _Settings(form, scoring, mask is not None)
+        settings = _Planned(form, scoring, mask is not None)
         limits = self._graph.admit(lengths, uniform_q_len, settings, keys.needed) if self._graph else None
         planned = dict(self._planned) if self._graph and self._settings and self._settings.form == form else {}
         if scoring.rules not in planned:
@@ -137,7 +137,7 @@ class Wrapper:
         query_start, kv_lens, starts = tensors["lengths"].split([count + 1, count, count])
         pages, page_start = (starts, None) if keys.pages is None else (tensors["pages"], starts)
         bits = None if mask is None else (tensors["mask"], tensors["mask_rows"])
-        self._batch = Batch(lengths, query_start, kv_lens, pages, page_start, bits)
+        self._batch = Requests(lengths, query_start, kv_lens, pages, page_start, bits)
         self._settings, self._planned, self._needed = settings, planned, keys.needed
         self._tokens, self._scale = lengths.query_start.item(-1), attention.read_scale(form.head_dim, scoring.sm_scale)
         self._checked_layout = None
@@ -145,7 +145,7 @@ class Wrapper:
             each.plan(self._batch)
 
     @route.eager
-    def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: Scoring | None, extras: Extras) -> Result:
+    def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: ScoreOptions | None, extras: Extras) -> Result:
         settings, (keys, values) = self._current(), page.unpack(cache, self._kv_layout)
         if (layout := _layout(keys, values)) != self._checked_layout:
             self._check_pages(settings.form, keys, values)
@@ -153,7 +153,7 @@ class Wrapper:
         return self._run(settings, q, Layer(keys, values, None, None, self._aligned), scoring, extras)
 
     @route.eager
-    def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring | None, extras: Extras) -> Result:
+    def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, scoring: ScoreOptions | None, extras: Extras) -> Result:
         settings = self._current()
         if (layout := _layout(k, v)) is None or layout != self._checked_layout:
             self._check_ragged(settings.form, k, v)
@@ -179,7 +179,7 @@ class Wrapper:
     def _tokens_first(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return (k, v) if self._kv_layout == "NHD" else (k.transpose(0, 1), v.transpose(0, 1))
 
-    def _run(self, settings: _Settings, q: Tensor, layer: Layer, scoring: Scoring | None, extras: Extras) -> Result:
+    def _run(self, settings: _Planned, q: Tensor, layer: Layer, scoring: ScoreOptions | None, extras: Extras) -> Result:
         """`scoring`, if given, replaces the plan's for this run alone. An option that is not given costs no call."""
         q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout = extras
         form, tokens, (rules, sm_scale) = settings.form, self._tokens, scoring or settings.scoring
@@ -211,7 +211,7 @@ class Wrapper:
         torch.mul(logs.T if lse_layout == "HN" else logs, LOG2_E if lse_base == "log2" else 1, out=lse)
         return (out, lse) if return_lse else out
 
-    def _current(self) -> _Settings:
+    def _current(self) -> _Planned:
         if self._settings is None:
             raise ValueError("this wrapper has no plan: call plan before run")
         return self._settings

@@ -8,7 +8,7 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from kvattn import AttentionSpec, PagedKVCache, SummaryDecode
-from kvattn.integrations.transformers.table import Table
+from kvattn.integrations.transformers.table import BatchTable
 
 
 class Shared:
@@ -16,7 +16,7 @@ class Shared:
 
     def __init__(self, summary: SummaryDecode | None) -> None:
         self.summary = summary
-        self.table = Table(math.lcm(16, summary.block_size if summary else 1))
+        self.table = BatchTable(math.lcm(16, summary.block_size if summary else 1))
         self.num_layers = 0
         self.expects_update = False
 

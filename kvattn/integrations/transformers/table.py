@@ -9,12 +9,12 @@ import torch
 from kvattn import AttentionBackend, AttentionMetadata, Plan
 
 
-class Step(NamedTuple):
+class PlannedRows(NamedTuple):
     plan: Plan
     tokens: torch.Tensor | slice  # where the tokens are among the step's `[batch * new]` columns
 
 
-class Table:
+class BatchTable:
     """Padding is not stored, and beams share pages until they write. Unlike `PageAllocator`, it never runs out."""
 
     def __init__(self, page_size: int) -> None:
@@ -25,7 +25,7 @@ class Table:
         self._real = torch.zeros(0, 0, dtype=torch.bool)
         self._rows: list[list[int]] = []
         self._free: list[int] = []
-        self._steps: dict[tuple[AttentionBackend, int], Step] = {}
+        self._steps: dict[tuple[AttentionBackend, int], PlannedRows] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a cache plans its own steps."""
@@ -35,7 +35,7 @@ class Table:
     def batch_size(self) -> int:
         return len(self._rows)
 
-    def step(self, backend: AttentionBackend, real: torch.Tensor, new: int, dense: bool) -> Step:
+    def step(self, backend: AttentionBackend, real: torch.Tensor, new: int, dense: bool) -> PlannedRows:
         """Attention from the last `new` columns of `real`. The first layer to ask makes room for them.
 
         `dense` turns summary decode off.
@@ -47,7 +47,7 @@ class Table:
             lengths = [0, *accumulate(added.sum(1).tolist())], real.sum(1).tolist()
             metadata = AttentionMetadata(*lengths, self._rows, force_dense=[True] * len(real) if dense else None)
             tokens = slice(None) if added.all() else added.flatten().nonzero()[:, 0].to(backend.device)
-            self._steps[backend, new] = Step(backend.plan(metadata), tokens)
+            self._steps[backend, new] = PlannedRows(backend.plan(metadata), tokens)
         return self._steps[backend, new]
 
     def select(self, rows: list[int]) -> None:

@@ -11,15 +11,15 @@ _SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window",
 _KEYS = ("provider", *_SUMMARY_KEYS)
 
 
-class Settings(NamedTuple):
+class UserConfig(NamedTuple):
     provider: str = "auto"
     summary: SummaryDecode | None = None
 
 
-_latest = Settings()
+_latest = UserConfig()
 
 
-def current() -> Settings:
+def current() -> UserConfig:
     """The settings of the engine that is starting.
 
     vLLM sizes pages through class methods, after it has stopped publishing its config. Those calls get the
@@ -31,7 +31,7 @@ def current() -> Settings:
     return _latest
 
 
-def read(config: VllmConfig) -> Settings:
+def read(config: VllmConfig) -> UserConfig:
     """Raises ValueError for a key or a combination that would otherwise be ignored or go wrong."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     for name in extra.keys() - {"kvattn"}:
@@ -45,7 +45,7 @@ def read(config: VllmConfig) -> Settings:
     summary = _summary({key.removeprefix("summary_"): given[key] for key in _SUMMARY_KEYS if key in given})
     if summary and (obstacle := _summary_obstacle(config)):
         raise ValueError(f"kvattn's summary decode cannot be combined with {obstacle}")
-    return Settings(given.get("provider", "auto"), summary)
+    return UserConfig(given.get("provider", "auto"), summary)
 
 
 def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:

@@ -9,8 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from kvattn.kernels import fp8, records, softmax
-from kvattn.kernels.attention import State
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.job import ROWS, Channels, Job, collect, key_tiles
 from kvattn.kernels.hopper.registers import (
@@ -25,10 +23,13 @@ from kvattn.kernels.hopper.registers import (
 )
 from kvattn.kernels.hopper.ring import acquire, release
 from kvattn.kernels.hopper.store import store_part, store_result
-from kvattn.kernels.parts import Parts
-from kvattn.kernels.records import NONE, Schedule, header
-from kvattn.kernels.softmax import LOG2_E, NEVER
-from kvattn.kernels.views import Cache, Result
+from kvattn.kernels.runtime.views import Cache, Result
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Schedule, header
+from kvattn.kernels.tiles import fp8, softmax
+from kvattn.kernels.tiles.attention import State
+from kvattn.kernels.tiles.parts import Parts
+from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
 
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)

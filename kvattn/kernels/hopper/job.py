@@ -6,10 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kvattn.kernels import records
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.ring import Ring, acquire, release, reserve
-from kvattn.kernels.records import NONE, Item, Schedule, header, split_keys
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Item, Schedule, header, split_keys
 
 JOB_WORDS = gl.constexpr(16)
 ROWS = gl.constexpr(64)  # of each consumer

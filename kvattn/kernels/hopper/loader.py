@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kvattn import checks
+from kvattn.common import checks
 from kvattn.kernels.hopper.compat import barrier, tma_load
 from kvattn.kernels.hopper.job import Channels, Job, box_rows, collect, key_tiles, pick
 from kvattn.kernels.hopper.ring import DETOUR, reserve, skip, slot
-from kvattn.kernels.views import Matrix, matrix_row
+from kvattn.kernels.runtime.views import Matrix, matrix_row
 
 _NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is sent for the next
 _UNPAGED = gl.constexpr(checks.UNPAGED)

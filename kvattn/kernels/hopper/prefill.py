@@ -11,20 +11,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kvattn.checks import UNPAGED
-from kvattn.kernels.attention import Inputs
-from kvattn.kernels.gpu import Gpu
+from kvattn.common.checks import UNPAGED
 from kvattn.kernels.hopper.consumer import consume
 from kvattn.kernels.hopper.job import JOB_WORDS, ROWS, Channels, box_rows
 from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.ring import make_ring
 from kvattn.kernels.hopper.scheduler import claim_jobs
 from kvattn.kernels.hopper.widener import WIDENERS, widen_tiles
-from kvattn.kernels.launch import Descriptor, Options, await_inputs, launch
-from kvattn.kernels.parts import Parts
-from kvattn.kernels.records import Schedule
-from kvattn.kernels.variant import Tile, Variant
-from kvattn.kernels.views import Cache, Matrix, Pages, Result
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Descriptor, Options, await_inputs, launch
+from kvattn.kernels.runtime.variant import Tile, Variant
+from kvattn.kernels.runtime.views import Cache, Matrix, Pages, Result
+from kvattn.kernels.schedule.records import Schedule
+from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.parts import Parts
 
 _Q_LAYOUT, _TILE_LAYOUT = (gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=rank)) for rank in (3, 4))
 _FP8_LAYOUTS = {dim: gl.NVMMASharedLayout(dim, element_bitwidth=8, rank=4) for dim in (64, 128)}

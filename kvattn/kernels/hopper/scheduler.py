@@ -4,11 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from kvattn.kernels import records
 from kvattn.kernels.hopper.compat import tma_load
 from kvattn.kernels.hopper.job import Channels, make_job, post
 from kvattn.kernels.hopper.ring import reserve, skip
-from kvattn.kernels.records import Schedule, find_item, header
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import Schedule, find_item, header
 
 
 @gluon.jit

@@ -3,12 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kvattn.kernels import softmax
-from kvattn.kernels.attention import State
 from kvattn.kernels.hopper.job import ROWS, Job
 from kvattn.kernels.hopper.registers import by_row
-from kvattn.kernels.parts import Parts, part_starts
-from kvattn.kernels.views import Result, row_starts
+from kvattn.kernels.runtime.views import Result, row_starts
+from kvattn.kernels.tiles import softmax
+from kvattn.kernels.tiles.attention import State
+from kvattn.kernels.tiles.parts import Parts, part_starts
 
 
 @gluon.jit

@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from kvattn import summary
-from kvattn.kernels import fp8, records
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import Options, await_inputs, launch
-from kvattn.kernels.records import Schedule, header
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Options, await_inputs, launch
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Pages, slot_starts
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import Schedule, header
 from kvattn.kernels.summary.views import Summaries, summary_starts
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Pages, slot_starts
+from kvattn.kernels.tiles import fp8
 
 _SPAN = tl.constexpr(16)  # the most slots that one program looks at
 _STEP, _LEAST_STEP, _MOST_STEP = map(tl.constexpr, (summary.STEP, *summary.STEP_RANGE))

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels import fp8, records, softmax
-from kvattn.kernels.attention import Inputs
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import await_inputs, launch
-from kvattn.kernels.records import NONE, Schedule, read_details, read_request, record
-from kvattn.kernels.softmax import LOG2_E, NEVER
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import await_inputs, launch
+from kvattn.kernels.runtime.tuning import Scorer
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Matrix, Rows, load_rows, matrix_row, row_starts
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Schedule, read_details, read_request, record
 from kvattn.kernels.summary.views import TILE, Scores, Summaries, part_mass, plane_start, scatter, summary_starts
-from kvattn.kernels.tuning import Scorer
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Matrix, Rows, load_rows, matrix_row, row_starts
+from kvattn.kernels.tiles import fp8, softmax
+from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
 
 
 class _Probe(NamedTuple):

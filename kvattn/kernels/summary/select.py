@@ -9,15 +9,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels import records, softmax
-from kvattn.kernels.gpu import Gpu
-from kvattn.kernels.launch import Options, Stride, await_inputs, launch
-from kvattn.kernels.picks import OUTGROWN, Picks, picks_start
-from kvattn.kernels.records import NONE, Budget, Request, Schedule, header, read_details, read_request, record
-from kvattn.kernels.softmax import LN_2, NEVER
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Options, Stride, await_inputs, launch
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Matrix, Pointer, matrix_row
+from kvattn.kernels.schedule import records
+from kvattn.kernels.schedule.records import NONE, Budget, Request, Schedule, header, read_details, read_request, record
 from kvattn.kernels.summary.views import TILE, Scores, part_mass, plane_start, scatter
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Matrix, Pointer, matrix_row
+from kvattn.kernels.tiles import softmax
+from kvattn.kernels.tiles.picks import OUTGROWN, Picks, picks_start
+from kvattn.kernels.tiles.softmax import LN_2, NEVER
 
 # Blocks in registers at a time. Lengths are on the device, so the kernel has both sizes and chooses there.
 _SMALL, _LARGE = tl.constexpr(2048), tl.constexpr(8192)
@@ -36,7 +37,7 @@ class Given(NamedTuple):
 
 
 class Report(NamedTuple):
-    """See `providers.base.Report`."""
+    """See `providers.base.Selection`."""
 
     blocks: Pointer
     skipped: Pointer
@@ -44,7 +45,7 @@ class Report(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class _Job(NamedTuple):
+class _Listing(NamedTuple):
     """One KV head of one request."""
 
     request: Request
@@ -105,26 +106,26 @@ def _select(
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
     pages, entries = matrix_row(table, request.index), picks_start(picks, request.index, kv_head, V)
-    job = _Job(request, row, kv_head, tl.cdiv(request.kv_len, V.block_size), window, keys, pages, entries + 1)
+    own = _Listing(request, row, kv_head, tl.cdiv(request.kv_len, V.block_size), window, keys, pages, entries + 1)
     length = tl.full([], NONE, tl.int32)
     if given is not None:
         if kind != records.DENSE:
             length = tl.full([], OUTGROWN, tl.int32)
             if request.index < given.requests:
-                _mark_given(job, given)
-                length = _list_blocks(job, _load_keys(job, 0, _SMALL), _Cut(1, 1, 0), None, V)
+                _mark_given(own, given)
+                length = _list_blocks(own, _load_keys(own, 0, _SMALL), _Cut(1, 1, 0), None, V)
     elif kind == records.SPARSE:
         whole = _whole_masses(scores, first_part, parts, kv_head, sinks, V)
-        if job.blocks <= _SMALL:
-            length = _list_best(job, scores, whole, budget, report, V, _SMALL)
+        if own.blocks <= _SMALL:
+            length = _list_best(own, scores, whole, budget, report, V, _SMALL)
         else:
-            length = _list_best(job, scores, whole, budget, report, V, _LARGE)
+            length = _list_best(own, scores, whole, budget, report, V, _LARGE)
         if report is not None:
-            _report_skipped(job, scores, report, V)
+            _report_skipped(own, scores, report, V)
     elif report is not None:
-        for start in range(0, tl.where(job.blocks <= budget.blocks, job.blocks, 0), _SMALL):
+        for start in range(0, tl.where(own.blocks <= budget.blocks, own.blocks, 0), _SMALL):
             block = start + tl.arange(0, _SMALL)
-            tl.store(_report_start(job, report, V) + block, block, block < job.blocks)
+            tl.store(_report_start(own, report, V) + block, block, block < own.blocks)
     tl.store(entries, length)
 
 
@@ -148,33 +149,39 @@ def _whole_masses(
 
 @triton.jit
 def _list_best(
-    job: _Job, scores: Scores, whole: tl.tensor, budget: Budget, report: Report, V: tl.constexpr, CHUNK: tl.constexpr
+    own: _Listing,
+    scores: Scores,
+    whole: tl.tensor,
+    budget: Budget,
+    report: Report,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """The first `CHUNK` keys stay in registers. Only a longer request goes through memory for the rest."""
-    first = _rank_blocks(job, scores, whole, tl.arange(0, CHUNK), V)
+    first = _rank_blocks(own, scores, whole, tl.arange(0, CHUNK), V)
     least, most = _bounds(first)
     if CHUNK == _LARGE:
-        for start in range(CHUNK, job.blocks, _SMALL):
-            keys = _rank_blocks(job, scores, whole, start + tl.arange(0, _SMALL), V)
-            _store_keys(job, start, keys)
+        for start in range(CHUNK, own.blocks, _SMALL):
+            keys = _rank_blocks(own, scores, whole, start + tl.arange(0, _SMALL), V)
+            _store_keys(own, start, keys)
             tl.debug_barrier()
             low, high = _bounds(keys)
             least, most = tl.minimum(least, low), tl.maximum(most, high)
-    return _list_blocks(job, first, _find_cut(job, first, budget.blocks, least, most + 1), report, V)
+    return _list_blocks(own, first, _find_cut(own, first, budget.blocks, least, most + 1), report, V)
 
 
 @triton.jit
-def _rank_blocks(job: _Job, scores: Scores, whole: tl.tensor, block: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _rank_blocks(own: _Listing, scores: Scores, whole: tl.tensor, block: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """A block's key is its share of each query head's attention, added up over the group."""
     HEADS: tl.constexpr = min(whole.shape[0], 2 * _LARGE // block.shape[0])  # more would spill registers
     shares = tl.zeros(block.shape, tl.float32)
     for first in range(0, V.group, HEADS):
         member = first + tl.arange(0, HEADS)[:, None]
-        masses = _load_masses(job, scores, block[None, :], member, V)
-        own = tl.sum(tl.where(member == tl.arange(0, whole.shape[0])[None, :], whole[None, :], 0.0), 1)
-        shares += tl.sum(tl.exp2(masses - own[:, None]), 0)
+        masses = _load_masses(own, scores, block[None, :], member, V)
+        total = tl.sum(tl.where(member == tl.arange(0, whole.shape[0])[None, :], whole[None, :], 0.0), 1)
+        shares += tl.sum(tl.exp2(masses - total[:, None]), 0)
     keys = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _FORCED - 1)  # which tames NaN
-    return tl.where((block > 0) & (block < job.window), keys, tl.where(block < job.blocks, _FORCED, -1))
+    return tl.where((block > 0) & (block < own.window), keys, tl.where(block < own.blocks, _FORCED, -1))
 
 
 @triton.jit
@@ -187,14 +194,14 @@ def _bounds(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _find_cut(job: _Job, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor) -> _Cut:
+def _find_cut(own: _Listing, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor) -> _Cut:
     """Narrow the bounds until exactly `wanted` keys pass, or only equal keys are left to choose among.
 
     The log of the count is nearly linear in the key, so interpolating takes a third fewer rounds than bisecting.
     """
     CHUNK: tl.constexpr = first.shape[0]
-    forced = 1 + job.blocks - job.window
-    passed, reached = forced, job.blocks  # how many keys are at least `high`, and at least `low`
+    forced = 1 + own.blocks - own.window
+    passed, reached = forced, own.blocks  # how many keys are at least `high`, and at least `low`
     while (passed < wanted) & (high - low > 1):
         far = _rough_log(reached - forced)
         fraction = (far - _rough_log(wanted - forced)) / (far - _rough_log(passed - forced))
@@ -202,8 +209,8 @@ def _find_cut(job: _Job, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, hi
         middle = low + tl.maximum(step, 1)
         counts = (first >= middle).to(tl.int32)
         if CHUNK == _LARGE:
-            for start in range(CHUNK, job.blocks, CHUNK):
-                counts += _load_keys(job, start, CHUNK) >= middle
+            for start in range(CHUNK, own.blocks, CHUNK):
+                counts += _load_keys(own, start, CHUNK) >= middle
         count = tl.sum(counts)
         fits = count <= wanted
         low, reached = tl.where(fits, low, middle), tl.where(fits, reached, count)
@@ -218,79 +225,79 @@ def _rough_log(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mark_given(job: _Job, given: Given) -> None:
-    for start in range(0, job.blocks, _SMALL):
+def _mark_given(own: _Listing, given: Given) -> None:
+    for start in range(0, own.blocks, _SMALL):
         block = start + tl.arange(0, _SMALL)
-        _store_keys(job, start, ((block >= job.window) & (block < job.blocks)).to(tl.int32))
+        _store_keys(own, start, ((block >= own.window) & (block < own.blocks)).to(tl.int32))
     tl.debug_barrier()
-    row = given.data + job.request.index.to(tl.int64) * given.request_stride + job.kv_head * given.head_stride
+    row = given.data + own.request.index.to(tl.int64) * given.request_stride + own.kv_head * given.head_stride
     for start in range(0, given.count, _SMALL):
         index = start + tl.arange(0, _SMALL)
         chosen = tl.load(row + index, index < given.count, other=-1)
-        tl.store(job.keys + chosen, 1, (chosen >= 0) & (chosen < job.blocks))
+        tl.store(own.keys + chosen, 1, (chosen >= 0) & (chosen < own.blocks))
     tl.debug_barrier()
 
 
 @triton.jit
-def _list_blocks(job: _Job, first: tl.tensor, cut: _Cut, report: Report, V: tl.constexpr) -> tl.tensor:
+def _list_blocks(own: _Listing, first: tl.tensor, cut: _Cut, report: Report, V: tl.constexpr) -> tl.tensor:
     """Write the list, and return how many keys are in it."""
     CHUNK: tl.constexpr = first.shape[0]
     PER_PAGE: tl.constexpr = V.page_size // V.block_size
     listed, ties, keys = 0, cut.ties, first
-    for start in range(0, job.blocks, CHUNK):
+    for start in range(0, own.blocks, CHUNK):
         if start > 0:
-            keys = _load_keys(job, start, CHUNK)
+            keys = _load_keys(own, start, CHUNK)
         if ties > 0:
             tied = (keys >= cut.low) & (keys < cut.high)
             keys = tl.where(tied & (tl.cumsum(tied.to(tl.int32)) <= ties), cut.high, keys)
             ties -= tl.sum(tied.to(tl.int32))
         block, kept = start + tl.arange(0, CHUNK), keys >= cut.high
-        entry = tl.load(job.pages + block // PER_PAGE, kept, other=-1)
+        entry = tl.load(own.pages + block // PER_PAGE, kept, other=-1)
         if PER_PAGE > 1:
             entry = tl.where(entry.to(tl.uint32) < 2**31 // PER_PAGE, entry * PER_PAGE + block % PER_PAGE, -1)
         place = tl.where(kept, listed - 1 + tl.cumsum(kept.to(tl.int32)), -1)
-        scatter(job.entries + place, entry, place >= 0, V)
+        scatter(own.entries + place, entry, place >= 0, V)
         listed += tl.sum(kept.to(tl.int32))
         if report is not None:
-            scatter(_report_start(job, report, V) + place, block, place >= 0, V)
-            _store_keys(job, start, kept.to(tl.int32))
-    return job.request.kv_len - (job.blocks - listed) * V.block_size
+            scatter(_report_start(own, report, V) + place, block, place >= 0, V)
+            _store_keys(own, start, kept.to(tl.int32))
+    return own.request.kv_len - (own.blocks - listed) * V.block_size
 
 
 @triton.jit
-def _report_skipped(job: _Job, scores: Scores, report: Report, V: tl.constexpr) -> None:
+def _report_skipped(own: _Listing, scores: Scores, report: Report, V: tl.constexpr) -> None:
     """By now the keys say which blocks were kept."""
     tl.debug_barrier()
     for member in range(V.group):
         mass = softmax.no_mass([_SMALL])
-        for start in range(0, job.blocks, _SMALL):
-            masses = _load_masses(job, scores, start + tl.arange(0, _SMALL), member, V)
-            mass = softmax.add_mass(mass, tl.where(_load_keys(job, start, _SMALL) == 0, masses, NEVER))
-        token = job.request.first_token
-        at = report.skipped + token.to(tl.int64) * V.q_heads + job.kv_head * V.group + member
+        for start in range(0, own.blocks, _SMALL):
+            masses = _load_masses(own, scores, start + tl.arange(0, _SMALL), member, V)
+            mass = softmax.add_mass(mass, tl.where(_load_keys(own, start, _SMALL) == 0, masses, NEVER))
+        token = own.request.first_token
+        at = report.skipped + token.to(tl.int64) * V.q_heads + own.kv_head * V.group + member
         tl.store(at, softmax.log_mass(mass) * LN_2, token < report.tokens)
 
 
 @triton.jit
-def _report_start(job: _Job, report: Report, V: tl.constexpr) -> tl.tensor:
-    return report.blocks + (job.request.index * V.kv_heads + job.kv_head).to(tl.int64) * report.count
+def _report_start(own: _Listing, report: Report, V: tl.constexpr) -> tl.tensor:
+    return report.blocks + (own.request.index * V.kv_heads + own.kv_head).to(tl.int64) * report.count
 
 
 @triton.jit
-def _load_masses(job: _Job, scores: Scores, block: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _load_masses(own: _Listing, scores: Scores, block: tl.tensor, member: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Planes are written in whole tiles, so that loads can be vectors. The last block is not scored."""
-    written = (block < tl.cdiv(job.blocks - 1, TILE) * TILE) & (member < V.group)
-    at = plane_start(scores, job.row, job.kv_head, member, V) + block
+    written = (block < tl.cdiv(own.blocks - 1, TILE) * TILE) & (member < V.group)
+    at = plane_start(scores, own.row, own.kv_head, member, V) + block
     return tl.load(at, written, other=NEVER, eviction_policy="evict_first")  # L2 was keeping them only for this
 
 
 @triton.jit
-def _load_keys(job: _Job, start: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def _load_keys(own: _Listing, start: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     block = start + tl.arange(0, CHUNK)
-    return tl.load(job.keys + block, block < tl.cdiv(job.blocks, TILE) * TILE, other=-1)
+    return tl.load(own.keys + block, block < tl.cdiv(own.blocks, TILE) * TILE, other=-1)
 
 
 @triton.jit
-def _store_keys(job: _Job, start: tl.tensor, keys: tl.tensor) -> None:
+def _store_keys(own: _Listing, start: tl.tensor, keys: tl.tensor) -> None:
     block = start + tl.arange(0, keys.shape[0])
-    tl.store(job.keys + block, keys, block < tl.cdiv(job.blocks, TILE) * TILE)
+    tl.store(own.keys + block, keys, block < tl.cdiv(own.blocks, TILE) * TILE)

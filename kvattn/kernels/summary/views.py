@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from kvattn.kernels import tuning
-from kvattn.kernels.launch import Stride
-from kvattn.kernels.variant import Variant
-from kvattn.kernels.views import Pointer
+from kvattn.kernels.runtime import tuning
+from kvattn.kernels.runtime.launch import Stride
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Pointer
 
 TILE = tl.constexpr(tuning.SCORE_TILE)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvattn.checks import UNPAGED
+from kvattn.common.checks import UNPAGED
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # fp8 has no indexed copy, and integers keep every bit
 

@@ -6,30 +6,30 @@ from dataclasses import replace
 import torch
 
 from kvattn.cache.paged import Layer
+from kvattn.planning.step import Limits, Step
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.torch import arithmetic, paging
 from kvattn.providers.torch.arithmetic import Keys
-from kvattn.providers.torch.sparse import Sparse
-from kvattn.providers.torch.tokens import Tokens, Work, locate
+from kvattn.providers.torch.sparse import TorchSummaries
+from kvattn.providers.torch.tokens import Tokens, TorchWork, locate
 from kvattn.spec import AttentionSpec
-from kvattn.step import Limits, Step
 
 _BLOCK_ELEMENTS = 1 << 24  # in a block's scores, or in its gathered keys: 64 MiB of float32
 _INVARIANT_KEYS = 1024
 
 
-class TorchProvider(Provider[Work]):
+class TorchProvider(Provider[TorchWork]):
     name = "torch"
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
         super().__init__(spec, page_size, device)
-        self._sparse = spec.summary and Sparse(spec, spec.summary, page_size)
+        self._sparse = spec.summary and TorchSummaries(spec, spec.summary, page_size)
 
-    def reserve(self, limits: Limits) -> Work:
-        return Work.empty(limits.requests, self.device, static=True)
+    def reserve(self, limits: Limits) -> TorchWork:
+        return TorchWork.empty(limits.requests, self.device, static=True)
 
-    def plan(self, step: Step, reserved: Work | None) -> Work:
-        work = reserved or Work.empty(len(step.kv_lens), self.device, static=False)
+    def plan(self, step: Step, reserved: TorchWork | None) -> TorchWork:
+        work = reserved or TorchWork.empty(len(step.kv_lens), self.device, static=False)
         work.fill(step)
         return work
 
@@ -37,7 +37,7 @@ class TorchProvider(Provider[Work]):
     def prepare(
         self,
         step: Step,
-        work: Work,
+        work: TorchWork,
         layer: Layer,
         q: torch.Tensor | None,
         kv: tuple[torch.Tensor, torch.Tensor] | None,
@@ -67,7 +67,7 @@ class TorchProvider(Provider[Work]):
             self._sparse.summarise(layer, slots)
 
     @torch.no_grad()
-    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+    def attend(self, step: Step, work: TorchWork, layer: Layer, call: Call) -> None:
         # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
         fixed_shapes = self.device.type == "cuda" and (work.static or self.spec.batch_invariant)
         with torch.autocast(self.device.type, enabled=False):
@@ -115,7 +115,7 @@ class TorchProvider(Provider[Work]):
             else:
                 _store(call, tokens, *arithmetic.attend(spec, q, [chunk], call.sinks, call.slopes))
 
-    def _attend_by_token(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+    def _attend_by_token(self, step: Step, work: TorchWork, layer: Layer, call: Call) -> None:
         """With lengths on the device, each row gathers as many keys as any request may have.
 
         That is slow, but its shapes are fixed, so it neither waits nor breaks a CUDA graph.

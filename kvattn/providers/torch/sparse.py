@@ -7,17 +7,17 @@ import torch
 
 from kvattn.cache import summaries
 from kvattn.cache.paged import Layer
+from kvattn.planning.step import Step
 from kvattn.providers.base import Call
 from kvattn.providers.torch import arithmetic, paging
-from kvattn.providers.torch.tokens import Work, locate
+from kvattn.providers.torch.tokens import TorchWork, locate
 from kvattn.spec import AttentionSpec
-from kvattn.step import Step
 from kvattn.summary import SummaryDecode, budget_blocks, longest_dense, summary_shape, window_blocks
 
 _BLOCKS_AT_ONCE = 256  # bounds the memory of summarising a long prompt
 
 
-class _Request(NamedTuple):
+class _Decode(NamedTuple):
     """A request with one new token."""
 
     number: int
@@ -26,7 +26,7 @@ class _Request(NamedTuple):
     block: torch.Tensor  # the number of every block that it may have
 
 
-class Sparse:
+class TorchSummaries:
     def __init__(self, spec: AttentionSpec, summary: SummaryDecode, page_size: int) -> None:
         self.spec, self.summary, self.page_size, self.size = spec, summary, page_size, summary.block_size
 
@@ -41,7 +41,7 @@ class Sparse:
         """Whether a request of this length, an int or a tensor, is long enough."""
         return kv_len > (longest_dense(self.summary) if call.selected is None else -1)
 
-    def overwrite(self, step: Step, work: Work, layer: Layer, call: Call, number: int, most_keys: int) -> None:
+    def overwrite(self, step: Step, work: TorchWork, layer: Layer, call: Call, number: int, most_keys: int) -> None:
         """Replace a request's row of the output with the sparse one, if the device finds that it is due one."""
         own = slice(number, number + 1)
         q_len, kv_len = work.query_start.diff()[own], work.kv_lens[own]
@@ -51,7 +51,7 @@ class Sparse:
             call.out[token] = call.out[token].masked_fill(due, math.nan)
             return
         block = torch.arange(max(-(-most_keys // self.size), 1), device=call.q.device)
-        request = _Request(number, call.q[token], kv_len, block)
+        request = _Decode(number, call.q[token], kv_len, block)
         end = kv_len
         if step.mask is not None and step.mask.numel():
             hidden = ~step.mask[token.clamp(max=len(step.mask) - 1), 0]
@@ -71,7 +71,7 @@ class Sparse:
             call.lse[token] = lse.where(due, call.lse[token])
 
     def _best_blocks(
-        self, step: Step, layer: Layer, request: _Request, sinks: torch.Tensor | None
+        self, step: Step, layer: Layer, request: _Decode, sinks: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each KV head's blocks, and for each query head the log of the mass that the others may hold."""
         masses, (owned, window) = self._estimate(step, layer, request), self._owned_and_window(request)
@@ -81,14 +81,14 @@ class Sparse:
         skipped = masses.masked_fill(kept[:, None], -math.inf).logsumexp(-1).view(1, -1)
         return _listed(kept, budget_blocks(self.summary)), skipped
 
-    def _given_blocks(self, request: _Request, given: torch.Tensor) -> torch.Tensor:
+    def _given_blocks(self, request: _Decode, given: torch.Tensor) -> torch.Tensor:
         given, count = given.expand(self.spec.num_kv_heads, -1).long(), len(request.block)
         marks = given.new_zeros(len(given), count + 1, dtype=torch.bool)
         marks.scatter_(1, given.where((given >= 0) & (given < count), count), True)
         owned, window = self._owned_and_window(request)
         return _listed((marks[:, :-1] & owned) | window, given.shape[1] + window_blocks(self.summary))
 
-    def _owned_and_window(self, request: _Request) -> tuple[torch.Tensor, torch.Tensor]:
+    def _owned_and_window(self, request: _Decode) -> tuple[torch.Tensor, torch.Tensor]:
         owned = request.block * self.size < request.kv_len
         return owned, owned & (request.block >= (request.kv_len - self.summary.local_window) // self.size)
 
@@ -96,7 +96,7 @@ class Sparse:
         self,
         step: Step,
         layer: Layer,
-        request: _Request,
+        request: _Decode,
         blocks: torch.Tensor,
         end: torch.Tensor,
         sinks: torch.Tensor | None,
@@ -110,7 +110,7 @@ class Sparse:
         out, lse = arithmetic.attend(spec, request.q[None], [chunk], sinks, None)
         return out[0], lse[0]
 
-    def _estimate(self, step: Step, layer: Layer, request: _Request) -> torch.Tensor:
+    def _estimate(self, step: Step, layer: Layer, request: _Decode) -> torch.Tensor:
         """Each block's log-sum-exp, `[kv_heads, group, blocks]`. The last block may be unfinished, so it has none."""
         spec, q, scored = self.spec, request.q, (request.block + 1) * self.size < request.kv_len
         slots = paging.slots_of(step.block_table, request.number, request.block * self.size, self.page_size)

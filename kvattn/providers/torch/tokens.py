@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from kvattn.planning.step import DERIVED, Step
 from kvattn.providers.torch.paging import slots_of
-from kvattn.step import DERIVED, Step
 
 
-class Work(NamedTuple):
+class TorchWork(NamedTuple):
     """What a plan copies. A replayed graph must find all that varies between steps on the device."""
 
     query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
@@ -19,7 +19,7 @@ class Work(NamedTuple):
     located: dict[int, "Tokens"]  # by number of rows; kept only on a CPU, where no graph can be replayed
 
     @classmethod
-    def empty(cls, requests: int, device: torch.device, static: bool) -> "Work":
+    def empty(cls, requests: int, device: torch.device, static: bool) -> "TorchWork":
         capacity = max(requests, 1)
         sizes = [capacity + 1, capacity, capacity, 7]
         starts, kv_lens, force_dense, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
@@ -63,14 +63,14 @@ class Tokens(NamedTuple):
     masked: torch.Tensor
 
 
-def locate(step: Step, work: Work, rows: int, page_size: int) -> Tokens:
+def locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
     tokens = work.located.get(rows) or _locate(step, work, rows, page_size)
     if work.kv_lens.is_cpu:
         work.located[rows] = tokens
     return tokens
 
 
-def _locate(step: Step, work: Work, rows: int, page_size: int) -> Tokens:
+def _locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
     right, masked, slots_given, positions_given, max_tokens, max_query_len, max_kv_len = work.settings
     starts, index = work.query_start, torch.arange(rows, device=work.kv_lens.device)
     request = torch.searchsorted(starts[1:], index, right=True).clamp(max=len(work.kv_lens) - 1)

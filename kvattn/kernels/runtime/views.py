@@ -1,0 +1,141 @@
+"""The tuples in which tensors reach a kernel, and the helpers that address them. Offsets are 64-bit."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from kvattn.kernels.runtime.launch import Stride
+
+Pointer = Any  # a torch.Tensor on the host, a pointer inside a kernel
+
+
+class Rows(NamedTuple):
+    """`[tokens, heads, dim]`."""
+
+    data: Pointer
+    token_stride: Stride
+    head_stride: Stride
+    tokens: int
+    aligned: bool
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Rows":
+        """An unaligned tensor is copied: that is cheap beside attention, and halves what must be compiled."""
+        (tokens, _, dim), strides, size = x.shape, x.stride(), x.itemsize
+        aligned = dim * size % 16 == 0
+        if aligned and (0 in strides or (x.data_ptr() | (strides[0] | strides[1]) * size) % 16):
+            x = x.new_empty(x.shape).copy_(x)
+            strides = x.stride()
+        return cls(x, strides[0], strides[1], tokens, aligned)
+
+
+class Pages(NamedTuple):
+    """`[pages, page_size, kv_heads, dim]`: one layer's keys, or its values. fp8 is typed uint8."""
+
+    data: Pointer
+    page_stride: Stride
+    row_stride: Stride
+    head_stride: Stride
+    count: int  # type: ignore[assignment]
+    scale: Pointer | None
+    scale_stride: int
+    aligned: bool
+
+    @classmethod
+    def of(cls, x: torch.Tensor, scale: torch.Tensor | None, aligned: bool) -> "Pages":
+        strides = x.stride()
+        scale_stride = 0 if scale is None or scale.numel() == 1 else scale.stride(0)
+        data = x.view(torch.uint8) if x.element_size() == 1 else x
+        return cls(data, strides[0], strides[1], strides[2], x.shape[0], scale, scale_stride, aligned)
+
+
+class Matrix(NamedTuple):
+    """A block table or a mask: two axes, the last one dense."""
+
+    data: Pointer
+    row_stride: Stride
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Matrix":
+        return cls(x.view(torch.uint8) if x.dtype == torch.bool else x, x.stride(0))
+
+
+class Cache(NamedTuple):
+    k: Pages
+    v: Pages
+
+
+class Bits(NamedTuple):
+    """A packed mask over all keys: token `t` may see key `j` if bit `starts[t] + j` is set."""
+
+    data: Pointer  # uint8, least significant bit first
+    starts: Pointer  # int64 [tokens]
+
+
+class Scoring(NamedTuple):
+    """What turns `q . k` into a score, beyond the compile-time soft cap."""
+
+    scale: float
+    slopes: Pointer | None  # float32 [q_heads]
+    mask: Matrix | None  # [tokens, new tokens]
+    bits: Bits | None = None
+
+
+class Result(NamedTuple):
+    """Where finished rows go, and the sinks that join them on the way."""
+
+    out: Rows
+    lse: Pointer | None  # float32 [tokens, q_heads], contiguous
+    sinks: Pointer | None  # float32 [q_heads]
+
+
+@triton.jit
+def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return rows.data + (token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride)
+
+
+@triton.jit
+def slot_starts(pages: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    within = _offset(head, pages.head_stride) + _offset(row, pages.row_stride)
+    return pages.data + within + _offset(page, pages.page_stride)
+
+
+@triton.jit
+def _offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Unsigned, the product of two 32-bit numbers is one instruction. Signed, it is five."""
+    if index.dtype.primitive_bitwidth == 32:
+        index = index.to(tl.uint32)
+    if stride.dtype.primitive_bitwidth == 32:
+        stride = stride.to(tl.uint32)
+    return index.to(tl.int64) * stride.to(tl.int64)
+
+
+@triton.jit
+def matrix_row(matrix: Matrix, row: tl.tensor) -> tl.tensor:
+    return matrix.data + row.to(tl.int64) * matrix.row_stride
+
+
+@triton.jit
+def _within(live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = live[:, None]
+    if DIM < WIDTH:
+        inside = inside & (tl.arange(0, WIDTH) < DIM)[None, :]
+    return inside
+
+
+@triton.jit
+def load_rows(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """`[rows, WIDTH]`, with zeros in the rows that are not live and the channels from `DIM` on."""
+    return tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :], _within(live, DIM, WIDTH), other=0.0)
+
+
+@triton.jit
+def store_rows(
+    starts: tl.tensor, live: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, KEEP: tl.constexpr = False
+) -> None:
+    """`KEEP` is for a small result that the next kernel reads: it should outlast the keys that stream through L2."""
+    WIDTH: tl.constexpr = rows.shape[1]
+    at = starts[:, None] + tl.arange(0, WIDTH)[None, :]
+    tl.store(at, rows, _within(live, DIM, WIDTH), eviction_policy="evict_last" if KEEP else "")

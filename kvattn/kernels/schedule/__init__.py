@@ -1,0 +1,1 @@
+"""Deals a step's work to the kernels, on the device."""

@@ -1,0 +1,1 @@
+"""What the attention kernels share: each module is one idea, applied to a tile."""

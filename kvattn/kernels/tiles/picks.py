@@ -1,0 +1,58 @@
+"""The blocks that summary decode picked, as the decode kernel reads them."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Pointer
+from kvattn.kernels.tiles.attention import find_rows
+
+OUTGROWN = tl.constexpr(-2)  # as a length: a graph was replayed with more requests than its `selected` has
+
+
+class Picks(NamedTuple):
+    """int32 `[requests, kv_heads, 1 + count]`: a number of keys, and the blocks of the cache that hold them.
+
+    A negative number means dense attention. Block `b` of the cache holds the slots from `b * block_size`.
+    """
+
+    data: Pointer
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def allocate(cls, requests: int, count: int, v: Variant, device: torch.device) -> "Picks":
+        return cls(torch.empty(requests * v.kv_heads * (1 + count), dtype=torch.int32, device=device), count)
+
+
+@triton.jit
+def picks_start(picks: Picks, request: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return picks.data + (request * V.kv_heads + kv_head).to(tl.int64) * (1 + picks.count)
+
+
+@triton.jit
+def stretch(key: tl.tensor, planned: tl.tensor, actual: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Move a cut in a request that the schedule took to have `planned` keys. They differ for a caller's blocks."""
+    if planned != actual:
+        moved = (key.to(tl.int64) * actual // tl.maximum(planned, 1)).to(tl.int32) // TILE * TILE
+        key = tl.where(key >= planned, actual, moved)
+    return key
+
+
+@triton.jit
+def find_slots(
+    listing: tl.tensor, sparse: tl.tensor, keys: tl.tensor, end: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's page and row. `listing` has picked blocks if `sparse`, and is a row of the block table if not."""
+    PER_PAGE: tl.constexpr = V.page_size // V.block_size
+    key = keys.to(tl.uint32)
+    column = key // V.page_size if PER_PAGE == 1 else tl.where(sparse, key // V.block_size, key // V.page_size)
+    entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
+    if PER_PAGE == 1:
+        page, row = entry, find_rows(keys, V)
+    else:
+        page = tl.where(sparse, entry // PER_PAGE, entry)
+        row = tl.where(sparse, entry % PER_PAGE * V.block_size + key % V.block_size, key % V.page_size)
+    return page.to(tl.int32), row

@@ -1,0 +1,1 @@
+"""Reads a model's attention from its Hugging Face config."""

@@ -1,0 +1,1 @@
+"""A step's metadata, checked and brought to the device."""

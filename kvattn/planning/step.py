@@ -1,0 +1,234 @@
+"""Metadata that has been checked and brought to the device."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvattn.common import checks
+from kvattn.metadata import AttentionMetadata
+from kvattn.planning import arrays
+from kvattn.planning.arrays import Array
+from kvattn.spec import AttentionSpec
+
+UNBOUNDED = 2 * checks.MAX_CONTEXT  # further than any key can be from any row
+DERIVED = -1  # as a count of slots or positions: none were given
+_UNSIGNED = {4: np.uint32, 8: np.uint64}
+
+
+class Limits(NamedTuple):
+    """The largest step that a static plan takes."""
+
+    requests: int
+    tokens: int
+    kv_len: int
+    query_len: int
+
+
+class Lengths(NamedTuple):
+    """The exact lengths of a step whose metadata the host could read."""
+
+    query_start: NDArray[np.int64]
+    q_lens: NDArray[np.int64]
+    kv_lens: NDArray[np.int64]
+    overfull: int | None  # a request with keys, but fewer than its new tokens: it can attend and not write
+
+    @classmethod
+    def of(cls, query_start: NDArray[Any], kv_lens: NDArray[Any]) -> "Lengths":
+        query_start, kv_lens = query_start.astype(np.int64), kv_lens.astype(np.int64)
+        q_lens = query_start[1:] - query_start[:-1]
+        (short,) = (kv_lens < q_lens).nonzero()
+        overfull = short[kv_lens[short] > 0] if short.size else short
+        return cls(query_start, q_lens, kv_lens, overfull.item(0) if overfull.size else None)
+
+
+@dataclass(slots=True)
+class Step:
+    """One step as the providers see it. The row at position `p` sees keys `p - left` to `p + right`."""
+
+    query_start: torch.Tensor  # int32 [requests + 1]
+    kv_lens: torch.Tensor  # int32 [requests]
+    block_table: torch.Tensor  # int32 [at least requests, pages]
+    slots: torch.Tensor | None  # int64 [at least slot_count]
+    positions: torch.Tensor | None  # int64 [at least position_count]
+    mask: torch.Tensor | None  # bool [at least mask_shape]
+    slot_count: int
+    position_count: int
+    mask_shape: tuple[int, int]
+    left: int
+    right: int
+    max_query_len: int  # as declared, since a graph may replay any step within it
+    max_kv_len: int
+    lengths: Lengths | None
+    pages_needed: int  # the smallest cache that holds every page the host saw in use
+    table_rows: torch.Tensor | None = None  # int32 [requests]: each one's row of the table. For the kernels alone.
+    force_dense: torch.Tensor | None = None  # bool [requests]; read only while planning
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens for which every per-token array has an entry."""
+        counts = (self.slot_count, self.position_count, DERIVED if self.mask is None else self.mask_shape[0])
+        return min((count for count in counts if count != DERIVED), default=checks.MAX_TOKENS)
+
+
+def make_step(
+    metadata: AttentionMetadata, spec: AttentionSpec, page_size: int, device: torch.device, limits: Limits | None
+) -> Step:
+    """Check everything that the host can see, then upload. Never waits for the device."""
+    checks.instance("metadata", metadata, AttentionMetadata)
+    kv_lens = arrays.read("kv_lens", metadata.kv_lens, ["requests"], device)
+    most_requests = limits.requests if limits else checks.MAX_REQUESTS
+    requests = checks.integer("the number of requests", kv_lens.shape[0], 0, most_requests)
+    query_start = arrays.read("query_start", metadata.query_start, [requests + 1], device)
+    table = arrays.read("block_table", metadata.block_table, [requests, "pages"], device)
+    slots, positions = read_tokens(metadata.slot_mapping, metadata.positions, spec, device)
+    mask = None
+    if metadata.mask is not None:
+        mask = arrays.read("mask", metadata.mask, ["tokens", "max_query_len"], device, boolean=True)
+    force_dense = None
+    if metadata.force_dense is not None:
+        force_dense = arrays.read("force_dense", metadata.force_dense, [requests], device, boolean=True)
+    causal = spec.causal if metadata.causal is None else metadata.causal
+    checks.instance("causal", causal, bool)
+
+    max_query_len = limits.query_len if limits else checks.MAX_TOKENS
+    max_kv_len = limits.kv_len if limits else checks.MAX_CONTEXT
+    if metadata.max_query_len is not None:
+        max_query_len = min(max_query_len, checks.integer("max_query_len", metadata.max_query_len, 0))
+    if metadata.max_kv_len is not None:
+        max_kv_len = min(max_kv_len, checks.integer("max_kv_len", metadata.max_kv_len, 0))
+    left = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
+
+    lengths, pages_needed = None, pages_for_slots(slots, page_size)
+    if query_start.host is not None:
+        if kv_lens.host is not None:
+            lengths = Lengths.of(query_start.host, kv_lens.host)
+        q_lens: NDArray[Any] = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
+        _check_query_start(query_start.host, q_lens, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
+        _check_token_arrays(query_start.host, slots, positions, mask)
+    if mask:
+        _check_mask_width(mask, metadata.max_query_len, query_start.host)
+    if kv_lens.host is not None:
+        bounds = {"max_kv_len": max_kv_len, "what block_table's width holds": table.shape[1] * page_size}
+        if spec.rotary and positions is None:
+            bounds["rotary.max_positions"] = spec.rotary.max_positions
+        _check_range("kv_lens", kv_lens.host, bounds)
+    if lengths and table.host is not None:
+        pages_needed = max(pages_needed, _pages_in_use(table.host, lengths, left, page_size))
+
+    tensors = arrays.upload(
+        device,
+        (query_start, torch.int32),
+        (kv_lens, torch.int32),
+        (table, torch.int32),
+        (slots, torch.int64),
+        (positions, torch.int64),
+        (mask, torch.bool),
+        (force_dense if spec.summary else None, torch.bool),
+    )
+    return Step(
+        query_start=tensors[0],
+        kv_lens=tensors[1],
+        block_table=tensors[2],
+        slots=tensors[3],
+        positions=tensors[4],
+        mask=tensors[5],
+        slot_count=slots.shape[0] if slots else DERIVED,
+        position_count=positions.shape[0] if positions else DERIVED,
+        mask_shape=(mask.shape[0], mask.shape[1]) if mask else (0, 0),
+        left=left,
+        right=0 if causal and mask is None else left,
+        max_query_len=min(max_query_len, mask.shape[1]) if mask else max_query_len,
+        max_kv_len=min(max_kv_len, table.shape[1] * page_size),
+        lengths=lengths,
+        pages_needed=pages_needed,
+        force_dense=tensors[6],
+    )
+
+
+def read_tokens(
+    slot_mapping: object, positions: object, spec: AttentionSpec, device: torch.device
+) -> tuple[Array | None, Array | None]:
+    """Read the optional slot and rotary position of each token."""
+    slots = None if slot_mapping is None else arrays.read("slot_mapping", slot_mapping, ["tokens"], device)
+    if positions is None:
+        return slots, None
+    if spec.rotary is None:
+        raise ValueError("positions affects only rotary, and spec.rotary is None")
+    places = arrays.read("positions", positions, ["tokens"], device)
+    if places.host is not None:
+        _check_range("positions", places.host, {"rotary.max_positions - 1": spec.rotary.max_positions - 1})
+    return slots, places
+
+
+def pages_for_slots(slots: Array | None, page_size: int) -> int:
+    """The smallest cache that has all of these slots, as far as the host can see."""
+    return 0 if slots is None or slots.host is None else max(arrays.extent(slots.host)[1], -1) // page_size + 1
+
+
+def _check_range(name: str, values: NDArray[Any], bounds: dict[str, int]) -> None:
+    """`bounds` holds each upper bound under the name of its source."""
+    lowest, highest = arrays.extent(values)
+    for source, high in bounds.items():
+        if lowest < 0 or highest > high:
+            index = next(index for index, value in enumerate(values.tolist()) if not 0 <= value <= high)
+            raise ValueError(f"{name}[{index}] must be from 0 to {high} ({source}), got {values[index]}")
+
+
+def _check_query_start(starts: NDArray[Any], q_lens: NDArray[np.int64], max_query_len: int, max_tokens: int) -> None:
+    if starts.item(0) != 0:
+        raise ValueError(f"query_start must begin with 0, got {starts[0]}")
+    shortest, longest = arrays.extent(q_lens)  # no difference that wrapped around can pass this
+    if shortest >= 0 and longest <= max_query_len and starts.item(-1) <= max_tokens:
+        return
+    if (falls := starts[1:] < starts[:-1]).any():
+        index = int(falls.argmax())
+        raise ValueError(f"query_start must not decrease, got {starts[index]} then {starts[index + 1]}")
+    checks.integer("the number of tokens, query_start[-1],", int(starts[-1]), 0, max_tokens)
+    _check_range("query_start's lengths", q_lens, {"max_query_len": max_query_len})
+
+
+def _check_token_arrays(starts: NDArray[Any], slots: Array | None, positions: Array | None, mask: Array | None) -> None:
+    for name, array in (("slot_mapping", slots), ("positions", positions), ("mask", mask)):
+        if array and array.shape[0] < starts[-1]:
+            raise ValueError(f"{name} must cover {starts[-1]} tokens, got shape {list(array.shape)}")
+
+
+def _check_mask_width(mask: Array, max_query_len: int | None, starts: NDArray[Any] | None) -> None:
+    """A wider mask is refused too: it was probably meant to have a column for every key."""
+    if max_query_len is None and starts is not None:
+        max_query_len = int(np.diff(starts).max(initial=0))
+    if max_query_len and mask.shape[1] != max_query_len:
+        raise ValueError(f"mask must have max_query_len ({max_query_len}) columns, got shape {list(mask.shape)}")
+
+
+def _pages_in_use(table: NDArray[Any], lengths: Lengths, left: int, page_size: int) -> int:
+    """One more than the highest page id that the step reads or writes. Refuses a negative one."""
+    # Read as unsigned, a negative id is higher than any other, so one maximum finds both.
+    ids, width = table.ravel().view(_UNSIGNED[table.itemsize]), table.shape[1]
+    if ids.size:  # the table's highest entry is the answer if it is in use, as it is wherever padding is zeros
+        request, column = divmod(int(ids.argmax()), width)
+        q_len, kv_len, page = lengths.q_lens.item(request), lengths.kv_lens.item(request), table.item(request, column)
+        if page >= 0 and q_len and (kv_len - q_len - left) // page_size <= column < -(-kv_len // page_size):
+            return page + 1
+
+    (requests,) = (lengths.q_lens * lengths.kv_lens).nonzero()
+    if not requests.size:
+        return 0
+    # A request uses one run of `ids`. These are the runs' edges: start, end, start, end, and so on.
+    kv_lens, edges = lengths.kv_lens[requests], (requests * width).repeat(2)
+    edges[1::2] += (kv_lens + (page_size - 1)) // page_size
+    if left != UNBOUNDED:
+        edges[::2] += np.maximum(kv_lens - lengths.q_lens[requests] - left, 0) // page_size
+    highest = np.maximum.reduceat(ids[: edges.item(-1)], edges[:-1])[::2].view(table.dtype)
+    low, high = arrays.extent(highest)
+    if low >= 0:
+        return high + 1
+    start = edges[::2][(highest < 0).argmax()]
+    request, column = divmod(start + (table.ravel()[start:] < 0).argmax(), width)
+    raise ValueError(
+        f"block_table[{request}][{column}] must be a page id, since kv_lens[{request}] is "
+        f"{lengths.kv_lens[request]}, got {table[request, column]}"
+    )

@@ -1,0 +1,285 @@
+"""`enable(model)` against eager attention, on whichever transformers is installed."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from kvattn import AttentionBackend, SummaryDecode
+from kvattn.integrations.transformers import enable
+from tests.integrations import models
+from tests.support.harness import DEVICE
+
+GREEDY = {"max_new_tokens": 20, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+
+
+def pair(kind, summary=None, **overrides):
+    """A model on eager attention, and a copy on kvattn."""
+    eager = models.build(kind, **overrides).to(DEVICE)
+    enable(ours := copy.deepcopy(eager), summary)
+    return eager, ours
+
+
+def left_padded(prompts):
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE)
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
+
+def assert_same(expected, got):
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(got.logits, expected.logits, atol=1e-3, rtol=0)
+
+
+BATCH = left_padded(models.prompts(45, 1, 16, 30))
+ONE = left_padded(models.prompts(40))
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "mistral", "gemma2", "granite_swa", "gemma4_text", "gpt2", "gpt_neox", "qwen3", "lfm2"]
+)
+def test_a_left_padded_batch_gives_eager_attentions_tokens(kind):
+    eager, ours = pair(kind)
+    assert ours.config._attn_implementation == "kvattn"
+    assert_same(eager.generate(**BATCH, **GREEDY), ours.generate(**BATCH, **GREEDY))
+
+
+@pytest.mark.checkpoint
+def test_example_in_the_docs_runs():
+    page, names = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert "Paris" in names["tokenizer"].decode(names["out"][0])
+
+
+@pytest.mark.checkpoint
+def test_smollm2_gives_eager_attentions_answers():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        models.SMOLLM2, dtype=torch.float32, attn_implementation="eager"
+    ).to(DEVICE)
+    batch = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt").to(DEVICE)
+    expected = model.generate(**batch, **GREEDY)
+    enable(model)
+    assert_same(expected, model.generate(**batch, **GREEDY))
+    assert "Paris" in tokenizer.decode(expected.sequences[0])
+
+
+def test_each_layer_gets_only_the_new_keys_and_each_step_is_planned_once(monkeypatch):
+    _, ours = pair("llama")
+    calls, forward = [], AttentionBackend.forward
+
+    def spy(self, layer, q, k, v, plan, **options):
+        calls.append((len(k), plan))
+        return forward(self, layer, q, k, v, plan, **options)
+
+    monkeypatch.setattr(AttentionBackend, "forward", spy)
+    ours.generate(**BATCH, max_new_tokens=3, do_sample=False)
+    assert [rows for rows, _ in calls] == [92, 92, 4, 4, 4, 4]
+    assert len({plan for _, plan in calls}) == 3
+
+
+def test_the_cache_grows_far_past_its_first_size():
+    eager, ours = pair("gemma2")
+    batch, options = left_padded(models.prompts(3, 2)), GREEDY | {"max_new_tokens": 150}
+    assert_same(eager.generate(**batch, **options), ours.generate(**batch, **options))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma4_text"])
+def test_beam_search(kind):
+    eager, ours = pair(kind)
+    options = GREEDY | {"num_beams": 3, "num_return_sequences": 2}
+    assert_same(eager.generate(**BATCH, **options), ours.generate(**BATCH, **options))
+
+
+def test_repeated_calls_do_not_affect_each_other():
+    eager, ours = pair("gemma2")
+    for batch in (BATCH, ONE, BATCH):
+        assert_same(eager.generate(**batch, **GREEDY), ours.generate(**batch, **GREEDY))
+
+
+def test_a_prompt_in_chunks():
+    eager, ours = pair("gemma2")
+    assert_same(eager.generate(**BATCH, **GREEDY), ours.generate(**BATCH, **GREEDY, prefill_chunk_size=16))
+
+
+def test_rejected_drafts_are_rolled_back():
+    eager, ours = pair("llama")
+    _, assistant = pair("llama", seed=1)
+    assert_same(eager.generate(**ONE, **GREEDY), ours.generate(**ONE, **GREEDY, assistant_model=assistant))
+
+
+def test_a_second_turn_continues_the_users_cache_past_padding_in_the_middle():
+    def two_turns(model):
+        cache = transformers.DynamicCache()
+        first = model.generate(**BATCH, **GREEDY, past_key_values=cache).sequences
+        reply = left_padded(models.prompts(2, 19, 5, 9, seed=1))
+        tokens = torch.cat([first, reply["input_ids"]], 1)
+        mask = torch.cat([BATCH["attention_mask"], first.new_ones(4, 20), reply["attention_mask"]], 1)
+        assert cache.get_seq_length() == first.shape[1] - 1
+        return model.generate(tokens, attention_mask=mask, **GREEDY, past_key_values=cache)
+
+    assert_same(*map(two_turns, pair("llama")))
+    with pytest.raises(ValueError, match="spans no padding"):
+        two_turns(pair("mistral")[1])
+
+
+def test_copies_of_a_prompts_cache_are_independent():
+    eager, ours = pair("llama")
+    with torch.no_grad():
+        cache = ours(ONE["input_ids"]).past_key_values
+    for ending in models.prompts(3, 12, seed=2):
+        batch = left_padded([ONE["input_ids"][0].tolist() + ending])
+        assert_same(
+            eager.generate(**batch, **GREEDY), ours.generate(**batch, **GREEDY, past_key_values=copy.deepcopy(cache))
+        )
+
+
+def test_a_cache_can_be_repeated_selected_from_and_reset():
+    eager, ours = pair("llama")
+    cache = ours(**BATCH).past_key_values
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([1, 0, 7]))
+    batch = {
+        name: torch.cat([x[[0, 0, 3]], x.new_tensor([[5], [6], [7]]).clamp(max=x.max())], 1)
+        for name, x in BATCH.items()
+    }
+    got = ours(batch["input_ids"][:, -1:], attention_mask=batch["attention_mask"], past_key_values=cache).logits
+    torch.testing.assert_close(got[:, -1], eager(**batch).logits[:, -1], atol=1e-3, rtol=0)
+    cache.reset()
+    assert_same(eager.generate(**ONE, **GREEDY), ours.generate(**ONE, **GREEDY, past_key_values=cache))
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gemma4_text"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_plain_forward_with_padding_on_the_right(kind, use_cache):
+    eager, ours = pair(kind)
+    batch = {name: x.flip(1) for name, x in BATCH.items()}
+    real = batch["attention_mask"].bool()
+    expected, got = (model(**batch, use_cache=use_cache).logits[real] for model in (eager, ours))
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
+def test_bfloat16_is_as_close_to_float32_as_eager_attention_is():
+    eager, ours = pair("llama")
+    exact = eager(**ONE).logits
+    theirs, mine = (
+        (models.cast_weights(model, torch.bfloat16)(**ONE).logits - exact).norm() for model in (eager, ours)
+    )
+    assert mine < 1.1 * theirs
+
+
+def test_a_vision_model_keeps_its_encoders_attention_and_refuses_images_that_attend_both_ways():
+    text = {**models.CONFIGS["gemma2"], "vocab_size": 300, "attn_logit_softcapping": None, "initializer_range": 0.12}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=299
+    )
+    eager = (
+        transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").to(DEVICE).eval()
+    )
+    enable(ours := copy.deepcopy(eager))
+    assert ours.config.vision_config._attn_implementation == "eager"
+    options = GREEDY | {"token_type_ids": torch.zeros_like(BATCH["input_ids"])}
+    assert_same(eager.generate(**BATCH, **options), ours.generate(**BATCH, **options))
+    tokens = torch.tensor([[5, 299, 299, 299, 299, 6]], device=DEVICE)
+    with pytest.raises(ValueError, match="another pattern"):
+        ours(tokens, torch.randn(1, 3, 8, 8, device=DEVICE), token_type_ids=(tokens == 299).long())
+
+
+def test_it_can_be_turned_off_again():
+    eager, ours = pair("llama")
+    paged = ours(**ONE).past_key_values
+    ours.set_attn_implementation("sdpa")
+    assert_same(eager.generate(**BATCH, **GREEDY), ours.generate(**BATCH, **GREEDY))
+    with pytest.raises(ValueError, match="this cache is paged"):
+        ours(ONE["input_ids"][:, :1], past_key_values=paged)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_summary_decode_is_exact_within_its_budget_and_sparse_past_it(options):
+    eager, ours = pair("gemma2", SummaryDecode(64, local_window=16, dense_below=0))
+    options = GREEDY | options
+    assert_same(eager.generate(**ONE, **options), ours.generate(**ONE, **options))
+    batch = left_padded(models.prompts(300, 200))
+    expected, got = eager.generate(**batch, **options), ours.generate(**batch, **options)
+    torch.testing.assert_close(got.logits[0], expected.logits[0], atol=1e-3, rtol=0)  # the prompt is dense
+    assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01
+
+
+def test_a_prompts_last_chunk_of_one_token_is_dense():
+    eager, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0))
+    batch, options = left_padded(models.prompts(301, 200)), GREEDY | {"max_new_tokens": 2}
+    expected = eager.generate(**batch, **options)
+    for model in (ours, copy.deepcopy(ours)):
+        got = model.generate(**batch, **options, prefill_chunk_size=100)
+        torch.testing.assert_close(got.logits[0], expected.logits[0], atol=1e-3, rtol=0)
+        assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01  # the decode after it is sparse
+
+
+def test_a_chunk_that_padding_leaves_one_token_of_is_dense():
+    eager, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0))
+    tokens = left_padded(models.prompts(304))["input_ids"]
+    mask = (torch.arange(304, device=DEVICE) < 301)[None].long()
+    got = ours(tokens[:, 300:], mask, past_key_values=ours(tokens[:, :300]).past_key_values).logits[:, 0]
+    torch.testing.assert_close(got, eager(tokens[:, :301]).logits[:, -1], atol=1e-3, rtol=0)
+
+
+def test_summaries_survive_the_caches_growth():
+    _, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0), num_hidden_layers=1)
+    grown = ours.generate(**ONE, **GREEDY | {"max_new_tokens": 200})
+    # With one layer, keys do not depend on how earlier tokens attended. So a fresh cache must give the same step.
+    cache = ours(grown.sequences[:, :-2]).past_key_values
+    fresh = ours(grown.sequences[:, -2:-1], past_key_values=cache).logits[:, 0]
+    torch.testing.assert_close(grown.logits[-1], fresh, atol=1e-3, rtol=0)
+
+
+def continue_anothers_cache(model):
+    model(ONE["input_ids"][:, :1], past_key_values=models.build("llama").to(DEVICE)(**ONE).past_key_values)
+
+
+def hide_a_cached_token(model):
+    mask = torch.ones(1, 41, dtype=torch.long, device=DEVICE)
+    mask[0, 3] = 0
+    model(ONE["input_ids"][:, :1], attention_mask=mask, past_key_values=model(**ONE).past_key_values)
+
+
+def pack_two_sequences(model):
+    model(ONE["input_ids"], position_ids=torch.arange(40, device=DEVICE)[None] % 20, use_cache=False)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda model: model.generate(**ONE, **GREEDY, cache_implementation="static"), "DynamicCache"),
+        (lambda model: model(ONE["input_ids"], torch.zeros(1, 1, 40, 40, device=DEVICE)), "2D attention_mask"),
+        (lambda model: model(**ONE, output_attentions=True), "output_attentions"),
+        (lambda model: model.train()(**ONE), "dropout"),
+        (continue_anothers_cache, "another attention implementation"),
+        (hide_a_cached_token, "the mask that filled the cache"),
+        (pack_two_sequences, "another pattern"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused(misuse, message):
+    with pytest.raises(ValueError, match=message):
+        misuse(pair("llama", attention_dropout=0.1)[1])
+
+
+def test_gradients_are_refused():
+    logits = pair("llama")[1](**ONE).logits
+    with pytest.raises(RuntimeError, match="no gradients"):
+        logits.sum().backward()
+
+
+def test_models_that_it_cannot_serve_are_refused():
+    with pytest.raises(ValueError, match="attention of its own"):
+        enable(models.build("bloom"))
+    with pytest.raises(ValueError, match="without a sliding window"):
+        enable(models.build("mistral"), SummaryDecode(256))
+    with pytest.raises(ValueError, match="must be a decoder"):
+        enable(transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1)))
+    with pytest.raises(TypeError, match="SummaryDecode"):
+        enable(models.build("llama"), 4096)

@@ -1,0 +1,86 @@
+"""Starts the real vLLM on kvattn, and compares its answers with transformers'."""
+
+import contextlib
+import gc
+
+import torch
+from transformers import AutoConfig
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from tests.integrations import models
+from tests.support.harness import GPU
+
+# Of a log-probability, between two float32 implementations of one model.
+TOLERANCE = 1e-3
+CHUNK = 48
+
+OPTIONS = {
+    "attention_backend": "CUSTOM",
+    "dtype": "float32",
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": CHUNK,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 16 << 20,
+    "gpu_memory_utilization": 0.05,
+    "skip_tokenizer_init": True,
+    "disable_log_stats": False,
+    "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+    # On a GPU, every step then replays a graph.
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL" if GPU else "NONE", "custom_ops": ["none"]},
+}
+
+
+@contextlib.contextmanager
+def engine(folder, kvattn=None, base=OPTIONS, **options):
+    # vLLM would start another interpreter to inspect a model class that it has not imported.
+    (name,) = AutoConfig.from_pretrained(folder).architectures
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    llm = None
+    try:
+        yield (llm := LLM(folder, **base | ({"additional_config": {"kvattn": kvattn}} if kvattn else {}) | options))
+    finally:
+        if llm:
+            llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def generate(llm, prompts, tokens=8):
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+
+
+def chosen(result):
+    """The answer's tokens, and the log-probability that vLLM gave each."""
+    answer = result.outputs[0]
+    values = [top[token].logprob for token, top in zip(answer.token_ids, answer.logprobs, strict=True)]
+    return list(answer.token_ids), torch.tensor(values)
+
+
+def errors(model, result):
+    """How far each of vLLM's log-probabilities is from the model's."""
+    tokens, values = chosen(result)
+    return (models.logprobs(model, result.prompt_token_ids, tokens)[range(len(tokens)), tokens] - values).abs()
+
+
+def assert_matches(model, results):
+    """vLLM gave the model's greedy tokens, with the model's log-probabilities."""
+    assert results
+    for result in results:
+        tokens, values = chosen(result)
+        best = models.logprobs(model, result.prompt_token_ids, tokens).max(-1)
+        assert tokens == best.indices.tolist()
+        torch.testing.assert_close(values, best.values, atol=TOLERANCE, rtol=0)
+
+
+def counter(llm, name):
+    (metric,) = (metric for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+    return metric.value
+
+
+def layers(llm):
+    """The attention layers of an engine that runs in this process."""
+    return list(llm.llm_engine.vllm_config.compilation_config.static_forward_context.values())

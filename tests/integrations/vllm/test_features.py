@@ -1,0 +1,79 @@
+"""Each feature of attention, in the real engine, against transformers' eager attention."""
+
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+from tests.integrations import models
+from tests.integrations.vllm.harness import CHUNK, assert_matches, counter, engine, errors, generate, layers
+from tests.support.harness import E4M3, E5M2, GPU
+
+# More prompts than run at once. They are chunked, and share their steps with decodes.
+PROMPTS = models.prompts(5, 2 * CHUNK + 9, 1, 40, 17)
+LOOKUP = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "granite_swa", "bloom", "gemma4_text"])
+def test_windows_caps_sinks_alibi_and_shared_caches(saved, kind):
+    model = saved(kind)
+    with engine(model.name_or_path) as llm:
+        assert_matches(model, generate(llm, PROMPTS))
+
+
+def test_windowed_and_full_layers_that_share_a_block_table(saved):
+    model = saved("gemma2")
+    with engine(model.name_or_path, disable_hybrid_kv_cache_manager=True, block_size=32) as llm:
+        assert_matches(model, generate(llm, PROMPTS[:2], 4))
+
+
+def test_the_triton_kernels_work_in_vllms_own_memory(saved):
+    model = saved("llama")
+    with engine(model.name_or_path, {"provider": "triton"}) as llm:
+        assert_matches(model, generate(llm, PROMPTS[2:], 3))
+        for layer in layers(llm):
+            _, backend, cache = layer.impl._kv_view_cache
+            assert "decode: triton" in backend.explain()
+            assert cache.key(0).data_ptr() == layer.kv_cache.data_ptr()
+            assert layer.kv_cache.any()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", E4M3), ("fp8_e5m2", E5M2)])
+def test_an_fp8_cache_rounds_with_the_layers_scales(saved, name, dtype):
+    model, k_scale, v_scale = saved("llama"), 0.3, 0.07
+
+    def rounding(module, q, k, v, *others, **options):
+        k, v = ((x / scale).to(dtype).float() * scale for x, scale in ((k, k_scale), (v, v_scale)))
+        return eager_attention_forward(module, q, k, v, *others, **options)
+
+    with engine(model.name_or_path, kv_cache_dtype=name) as llm:
+        for layer in layers(llm):
+            assert layer.kv_cache.element_size() == 1
+            layer._k_scale.fill_(k_scale)
+            layer._v_scale.fill_(v_scale)
+        results = generate(llm, PROMPTS[:3], 6)
+    unrounded = torch.cat([errors(model, result) for result in results])
+    AttentionInterface.register(name, rounding)
+    AttentionMaskInterface.register(name, eager_mask)
+    model.set_attn_implementation(name)
+    # The two can round a borderline value differently, so they are compared by the error that rounding explains.
+    assert torch.cat([errors(model, result) for result in results]).norm() < unrounded.norm() / 10
+
+
+def test_drafts_from_the_prompt_are_verified(saved):
+    model = saved("llama")
+    every_token = list(range(1, models.VOCABULARY))  # so that there is always a draft
+    with engine(model.name_or_path, speculative_config=LOOKUP, max_num_batched_tokens=256) as llm:
+        assert_matches(model, generate(llm, [every_token, *PROMPTS[:1]]))
+        assert counter(llm, "spec_decode_num_draft_tokens") > counter(llm, "spec_decode_num_accepted_tokens")
+
+
+def test_a_draft_model_runs_on_kvattn_too(saved):
+    """The model drafts for itself, so a draft is rejected only if the drafter's attention is wrong."""
+    model = saved("llama")
+    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
+    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
+    with engine(model.name_or_path, speculative_config=drafts | {"attention_backend": "CUSTOM"}, **graphs) as llm:
+        assert_matches(model, generate(llm, PROMPTS[:3], 13))
+        assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0

@@ -1,0 +1,82 @@
+"""The plugin, and what it declines before any request is taken."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+import vllm
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from kvattn.integrations.vllm import backend, register
+from tests.integrations.vllm.harness import engine
+
+SUMMARY = {"summary_budget": 128}
+LOOKUP = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+
+
+def test_loading_the_plugin_leaves_a_name_and_does_nothing_else():
+    script = """
+        import sys
+        from vllm.plugins import load_plugins_by_group
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
+
+        paths = {each: each.get_path() for each in Backends if each.value}
+        before = set(sys.modules)
+        load_plugins_by_group("vllm.general_plugins")["kvattn"]()
+        assert Backends.CUSTOM.get_path().startswith("kvattn.")
+        assert paths == {each: each.get_path() for each in paths}
+        added = set(sys.modules) - before
+        assert not [name for name in added if name.startswith(("kvattn.kernels", "kvattn.integrations.vllm."))], added
+    """
+    subprocess.run([sys.executable, "-c", f"if True:{script}"], check=True)
+
+
+def test_another_plugins_custom_backend_is_left_alone():
+    register_backend(AttentionBackendEnum.CUSTOM, "theirs.Backend")
+    try:
+        register()
+        assert AttentionBackendEnum.CUSTOM.get_path() == "theirs.Backend"
+    finally:
+        AttentionBackendEnum.CUSTOM.clear_override()
+        register()
+
+
+def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
+    importlib.reload(backend)
+    assert not [each for each in recwarn if "kvattn is tested" in str(each.message)]
+    monkeypatch.setattr(vllm, "__version__", "0.36.0rc1")
+    with pytest.warns(UserWarning, match=r"tested with vLLM 0\.35, and this is vLLM 0\.36\.0rc1"):
+        importlib.reload(backend)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("llama", {"kvattn": {"summary_budjet": 128}}, "takes provider, summary_budget.*got 'summary_budjet'"),
+        ("llama", {"additional_config": {"kvatn": SUMMARY}}, "has 'kvatn'"),
+        ("llama", {"additional_config": SUMMARY}, "has 'summary_budget'"),
+        ("llama", {"kvattn": 128}, "must be an object"),
+        ("llama", {"kvattn": {"summary_local_window": 32}}, "needs summary_budget"),
+        ("llama", {"kvattn": {"summary_budget": 16}}, "budget"),
+        ("llama", {"kvattn": {"provider": "cuda"}}, "provider must be one of"),
+        ("llama", {"kvattn": SUMMARY, "speculative_config": LOOKUP}, "speculative decoding"),
+        ("llama", {"kvattn": SUMMARY, "kv_transfer_config": CONNECTOR}, "KV connector"),
+        ("lfm2", {"kvattn": SUMMARY}, "copies its pages without their summaries"),
+        ("bloom", {"kvattn": SUMMARY}, "ALiBi"),
+        ("mistral", {"kvattn": SUMMARY}, "without a sliding window"),
+        ("gemma4_text", {"kvattn": SUMMARY}, "same KV heads, head size"),
+        ("llama", {"kvattn": SUMMARY | {"summary_block_size": 32, "summary_budget": 256}}, "block.size"),
+        ("llama", {"block_size": 8}, "block_size not supported"),
+        ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+    ],
+)
+def test_what_cannot_be_served_is_declined(saved, kind, options, message):
+    with pytest.raises(ValueError, match=message), engine(saved(kind).name_or_path, **options):
+        pass
+
+
+def test_heads_over_512_are_declined(saved):
+    with pytest.raises(ValueError, match="head_size not supported"), engine(saved("llama", head_dim=576).name_or_path):
+        pass

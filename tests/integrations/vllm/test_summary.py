@@ -1,0 +1,82 @@
+"""Summary decode while vLLM shares, frees and reuses the pages that hold the summaries."""
+
+import pytest
+import torch
+
+from kvattn import SummaryDecode
+from kvattn.integrations.transformers import enable
+from tests.integrations import models
+from tests.integrations.vllm.harness import (
+    CHUNK,
+    TOLERANCE,
+    assert_matches,
+    chosen,
+    counter,
+    engine,
+    errors,
+    generate,
+    layers,
+)
+from tests.support.harness import DEVICE
+
+SUMMARY = SummaryDecode(64, local_window=16, dense_below=0)
+SETTINGS = {"summary_budget": 64, "summary_local_window": 16, "summary_dense_below": 0}
+
+
+@torch.no_grad()
+def assert_as_from_a_fresh_cache(model, results):
+    """Against the same summary decode under transformers, where each request has a new cache to itself."""
+    model.to(DEVICE)  # providers round their scores differently, and so may select other blocks
+    for result in results:
+        tokens, values = chosen(result)
+        assert errors(model, result).max() > 10 * TOLERANCE, "this should differ from dense attention"
+        enable(model, SUMMARY)
+        prompt = torch.tensor([result.prompt_token_ids], device=DEVICE)
+        fresh = model.generate(prompt, max_new_tokens=len(tokens), return_dict_in_generate=True, output_logits=True)
+        model.set_attn_implementation("eager")
+        best = torch.cat(fresh.logits).cpu().log_softmax(-1).max(-1)
+        assert tokens == best.indices.tolist()
+        torch.testing.assert_close(values, best.values, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
+def test_summaries_count_in_vllms_budget_and_serve_prefix_hits(saved, monkeypatch, layout):
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", layout)
+    model, budget = saved("gemma2"), 4 << 20
+    prefix, *endings = models.prompts(4 * CHUNK, 9, 30)
+    with engine(model.name_or_path, SETTINGS, kv_cache_memory_bytes=budget, max_num_batched_tokens=256) as llm:
+        results = [result for ending in endings for result in generate(llm, [prefix + ending], 5)]
+        windowed, full = layers(llm)
+        assert windowed.impl.spec.summary is None
+        page = full.kv_cache[0].nbytes + full.impl.spec.summary_bytes(16)
+        assert llm.llm_engine.vllm_config.cache_config.num_gpu_blocks == budget // page
+    assert results[1].num_cached_tokens == len(prefix)
+    assert_as_from_a_fresh_cache(model, results)
+
+
+def test_summaries_stay_right_under_preemption_and_reuse(saved):
+    """With one layer, the keys that a preempted request recomputes are the ones that it had."""
+    model = saved("llama", num_hidden_layers=1)
+    sizes = {"num_gpu_blocks_override": 21, "max_model_len": 256, "max_num_batched_tokens": 512}
+    with engine(model.name_or_path, SETTINGS, enable_prefix_caching=False, **sizes) as llm:
+        kept, preempted = generate(llm, models.prompts(156, 150), 10)
+        assert counter(llm, "num_preemptions") == 1
+        later = generate(llm, models.prompts(220, seed=1), 8)
+    assert_as_from_a_fresh_cache(model, [kept, *later])
+    # The step that resumes a request is a prefill, and so dense. Every other must be as from a fresh cache.
+    tokens, _ = chosen(preempted)
+    dense = errors(model, preempted) < TOLERANCE
+    assert dense.sum() == 2
+    resumed = int(dense.nonzero()[1])
+    preempted.prompt_token_ids += tokens[:resumed]
+    preempted.outputs[0].token_ids, preempted.outputs[0].logprobs = (
+        tokens[resumed:],
+        preempted.outputs[0].logprobs[resumed:],
+    )
+    assert_as_from_a_fresh_cache(model, [preempted])
+
+
+def test_a_prompts_last_chunk_of_one_token_is_dense(saved):
+    model = saved("llama")
+    with engine(model.name_or_path, SETTINGS) as llm:
+        assert_matches(model, generate(llm, models.prompts(3 * CHUNK + 1), 1))
