@@ -9,17 +9,17 @@ import torch
 from kvattn.cache import paged
 from kvattn.cache.paged import PagedKVCache
 from kvattn.calls import compiled, warm_up
-from kvattn.calls.arguments import CallChecks
+from kvattn.calls.arguments import Arguments
+from kvattn.calls.checker import Checker
 from kvattn.common import checks
 from kvattn.common.handles import Handled
 from kvattn.metadata import AttentionMetadata, Vector
 from kvattn.planning import arrays
 from kvattn.planning.plan import Maker, Plan, StaticBuffers
 from kvattn.planning.step import Limits, make_step
-from kvattn.providers.base import Call, Selection
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
-from kvattn.summary import SummaryDecode, budget_blocks
+from kvattn.summary import SummaryDecode
 
 Tensor = torch.Tensor
 Result = Tensor | tuple[Tensor, ...]
@@ -77,7 +77,7 @@ class AttentionBackend(Handled):
         self.device = checks.device(device)
         self._provider, self._passed_over = choose(provider, spec, self.page_size, self.device)
         self._maker = Maker(spec, self.page_size, self.device, self._provider.name)
-        self._check = CallChecks(self._maker)
+        self._check = Checker(self._maker)
 
     @property
     def cache(self) -> PagedKVCache:
@@ -151,7 +151,9 @@ class AttentionBackend(Handled):
         `sinks` and `alibi_slopes` are `[q_heads]`, in any float dtype. Returns the output, or
         `(output, lse)` with the natural log of each row's softmax denominator.
         """
-        return self._run(layer, q, (k, v), plan, sinks, alibi_slopes, out, return_lse, cache)
+        return self._run(
+            Arguments(layer, q, (k, v), plan, self._cache_for(cache), sinks, alibi_slopes, out, return_lse)
+        )
 
     @overload
     def attend(
@@ -178,7 +180,7 @@ class AttentionBackend(Handled):
         cache: PagedKVCache | None = None,
     ) -> Result:
         """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
-        return self._run(layer, q, None, plan, sinks, alibi_slopes, out, return_lse, cache)
+        return self._run(Arguments(layer, q, None, plan, self._cache_for(cache), sinks, alibi_slopes, out, return_lse))
 
     def summary_decode(
         self,
@@ -205,7 +207,10 @@ class AttentionBackend(Handled):
         checks.instance("return_selection", return_selection, bool)
         if selected is not None and return_selection:
             raise ValueError("return_selection needs summaries to be read, and with selected none are: pass only one")
-        return self._run(layer, q, None, plan, sinks, None, out, return_lse, cache, selected, return_selection)
+        cache = self._cache_for(cache)
+        return self._run(
+            Arguments(layer, q, None, plan, cache, sinks, None, out, return_lse, selected, return_selection)
+        )
 
     def refresh_summaries(self, layer: int, pages: Vector, *, cache: PagedKVCache | None = None) -> None:
         """Rebuild the summaries of pages whose keys came from anywhere but `write` and `forward`."""
@@ -274,59 +279,23 @@ class AttentionBackend(Handled):
         lines += [f"not {name}: {reason}" for name, reason in self._passed_over.items()]
         return "\n".join(lines)
 
-    def _run(
-        self,
-        layer: int,
-        q: Tensor,
-        kv: tuple[Tensor, Tensor] | None,
-        plan: Plan,
-        sinks: Tensor | None,
-        slopes: Tensor | None,
-        out: Tensor | None,
-        return_lse: bool,
-        cache: PagedKVCache | None,
-        selected: Any = None,
-        reports: bool = False,
-    ) -> Result:
-        cache, spec, check = self._cache_for(cache), self.spec, self._check
+    def _run(self, given: Arguments) -> Result:
         if torch.compiler.is_compiling():
-            return compiled.attend(self, cache, layer, q, kv, plan, sinks, slopes, out, return_lse, selected, reports)
-        stored = check.layer(cache, layer) if selected is None else cache._layer(layer)
-        tokens = check.q(q)
-        if kv is not None:
-            check.kv(*kv, tokens)
-        step = check.step(plan, cache, "q", tokens, kv is not None)
-        if out is None:
-            out = q.new_empty(tokens, spec.num_q_heads, spec.value_dim)
-        else:
-            check.out(out, q, tokens)
-        checks.instance("return_lse", return_lse, bool)
-        lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or reports else None
-        sinks = None if sinks is None else check.sinks(sinks)
-        slopes = None if slopes is None else check.slopes(slopes)
-        selected = None if selected is None else check.selected(selected, plan)
-        report = self._new_report(plan, tokens) if reports else None
-        self._provider.check(stored, alibi=slopes is not None, mask=step.mask is not None)
+            return compiled.attend(self, given)
+        call, provider, rotates = self._check.call(given), self._provider, self.spec.rotary is not None
+        provider.check(call)
+        if rotates or given.kv is not None:
+            rotated = provider.prepare(call.step, call.work, call.layer, call.q if rotates else None, given.kv)
+            call.q = call.q if rotated is None else rotated
+        provider.attend(call)
 
-        if kv is not None or spec.rotary:
-            rotated = self._provider.prepare(step, plan._work, stored, q if spec.rotary else None, kv)
-            q = q if rotated is None else rotated
-        self._provider.attend(step, plan._work, stored, Call(q, out, lse, sinks, slopes, None, None, selected, report))
+        out, lse, report = call.out, call.lse, call.report
         if lse is None:
             return out
         if report is None:
             return out, lse
         missed = (report.skipped - lse).sigmoid_().masked_fill_(report.skipped == -math.inf, 0)
-        return (out, lse, report.blocks, missed) if return_lse else (out, report.blocks, missed)
-
-    def _new_report(self, plan: Plan, tokens: int) -> Selection:
-        spec, requests = self.spec, plan._buffers.limits.requests if plan._buffers else len(plan._step.kv_lens)
-        assert spec.summary is not None
-        shape = (requests, spec.num_kv_heads, budget_blocks(spec.summary))
-        return Selection(
-            torch.full(shape, -1, dtype=torch.int32, device=self.device),
-            torch.full((tokens, spec.num_q_heads), -math.inf, dtype=torch.float32, device=self.device),
-        )
+        return (out, lse, report.blocks, missed) if given.return_lse else (out, report.blocks, missed)
 
     def _need_summary(self, method: str) -> SummaryDecode:
         if self.spec.summary is None:

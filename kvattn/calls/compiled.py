@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvattn.calls.arguments import Arguments
 from kvattn.common import checks
 from kvattn.common.handles import Handled, resolve
 from kvattn.metadata import Vector
@@ -29,9 +30,9 @@ def _attend(
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
-    kv = None if k is None and v is None else (k, v)
-    options = sinks, slopes, out, return_lse, resolve(cache), selected
-    result = resolve(backend)._run(layer, q, kv, resolve(plan), *options)
+    kv: Any = None if k is None and v is None else (k, v)
+    given = Arguments(layer, q, kv, resolve(plan), resolve(cache), sinks, slopes, out, return_lse, selected)
+    result = resolve(backend)._run(given)
     return result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
@@ -55,31 +56,19 @@ def _write(
     resolve(backend).write(layer, k, v, resolve(plan), slot_mapping=slots, positions=positions, cache=resolve(cache))
 
 
-def attend(
-    backend: Any,
-    cache: Handled,
-    layer: int,
-    q: Tensor,
-    kv: tuple[Tensor, Tensor] | None,
-    plan: Handled,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    out: Tensor | None,
-    return_lse: bool,
-    selected: Any,
-    reports: bool,
-) -> Tensor | tuple[Tensor, Tensor]:
-    if reports:
+def attend(backend: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
+    if given.return_selection:
         raise ValueError("return_selection cannot be compiled: call summary_decode outside torch.compile for it")
-    selected = None if selected is None else torch.as_tensor(selected)
+    q, kv, out = given.q, given.kv, given.out
+    selected = None if given.selected is None else torch.as_tensor(given.selected)
     if out is None:
         out = q.new_empty(*q.shape[:2], backend.spec.value_dim)
     if kv is not None:  # to the operator, no k and v means that there is nothing to write
         checks.instance("k", kv[0], Tensor)
-    inputs = [None if x is None else x.detach() for x in (q, *(kv or (None, None)), sinks, slopes)]
-    handles = backend._handle, cache._handle, plan._handle
-    lse = _attend(*handles, layer, *inputs, selected, out, return_lse)
-    return (out, lse) if return_lse else out
+    inputs = [None if x is None else x.detach() for x in (q, *(kv or (None, None)), given.sinks, given.slopes)]
+    handles = backend._handle, given.cache._handle, given.plan._handle
+    lse = _attend(*handles, given.layer, *inputs, selected, out, given.return_lse)
+    return (out, lse) if given.return_lse else out
 
 
 def write(

@@ -71,7 +71,7 @@ class Requests(NamedTuple):
     kv_lens: Tensor  # int32 [requests]
     pages: Tensor  # int32: every request's pages, end to end. Unpaged keys have one each, their first token.
     page_start: Tensor | None  # int32 [requests]: where each request's pages begin. None for unpaged keys.
-    bits: tuple[Tensor, Tensor] | None  # a custom mask, as `Call.bits`
+    bits: tuple[Tensor, Tensor] | None  # a custom mask, as `Step.bits`
 
 
 class Attention:
@@ -114,6 +114,7 @@ class Attention:
             lengths=lengths,
             pages_needed=0,
             table_rows=rows,
+            bits=batch.bits,
         )
         self._work: Any = self._provider.plan(self._step, self._reserved)
 
@@ -122,8 +123,7 @@ class Attention:
     ) -> Tensor | None:
         """Fill `out`, and return the LSE in natural logs if it is wanted."""
         logs = q.new_empty(q.shape[:2], dtype=torch.float32) if lse else None
-        call = Call(q, out, logs, sinks, self._slopes, scale, self._batch.bits)
-        self._provider.attend(self._step, self._work, layer, call)
+        self._provider.attend(Call(self._step, self._work, layer, scale, q, out, logs, sinks, self._slopes))
         if logs is not None and self._slopes is not None and len(q):
             # FlashInfer's ALiBi measures distance from a row's number, and ours from its position.
             starts, kv_lens = self._batch.query_start, self._batch.kv_lens

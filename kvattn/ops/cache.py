@@ -45,9 +45,9 @@ def reshape_and_cache_flash(
         store_in_torch((key, value), layer, slots, fp8)
     else:
         from kvattn.kernels import write
-        from kvattn.kernels.standalone import write
+        from kvattn.kernels.standalone import unplanned
 
-        write.store(gpu, (key, value), layer, fp8, slots.shape[0], write.Places(slots, None))
+        unplanned.store(gpu, (key, value), layer, fp8, slots.shape[0], write.Places(slots, None))
 
 
 def check_entries(named: dict[str, Tensor], fp8: torch.dtype | None) -> None:

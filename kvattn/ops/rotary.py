@@ -78,9 +78,9 @@ def rotated(x: Tensor, positions: Tensor, turns: Turns) -> Tensor:
 
 def _rotate(moves: list[tuple[Tensor, Tensor]], positions: Tensor, angles: Turns | Tensor, interleaved: bool) -> None:
     if gpu := route.gpu_for(positions.device):
-        from kvattn.kernels.standalone import write
+        from kvattn.kernels.standalone import unplanned
 
-        write.rotate(gpu, positions, angles, interleaved, *moves)
+        unplanned.rotate(gpu, positions, angles, interleaved, *moves)
     else:
         with torch.no_grad():
             for source, target in moves:

@@ -64,6 +64,8 @@ class Step:
     lengths: Lengths | None
     pages_needed: int  # the smallest cache that holds every page the host saw in use
     table_rows: torch.Tensor | None = None  # int32 [requests]: each one's row of the table. For the kernels alone.
+    # A packed mask over all keys, as `visibility.Bits`. Only for a step with `lengths`.
+    bits: tuple[torch.Tensor, torch.Tensor] | None = None
     force_dense: torch.Tensor | None = None  # bool [requests]; read only while planning
 
     @property

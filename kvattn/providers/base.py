@@ -1,6 +1,7 @@
 """What the backend asks of a provider. Every argument has been checked by the time it gets here."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -20,17 +21,19 @@ class Selection(NamedTuple):
     skipped: torch.Tensor  # float32 [tokens, q_heads], full of -inf: the log of the mass that the other blocks may hold
 
 
-class Call(NamedTuple):
-    """The tensors of one call to attention."""
+@dataclass(slots=True)
+class Call(Generic[Work]):
+    """One call to attention, whole."""
 
-    q: torch.Tensor  # [tokens, q_heads, head_dim], already rotated
+    step: Step
+    work: Work
+    layer: Layer
+    scale: float
+    q: torch.Tensor  # [tokens, q_heads, head_dim], rotated by the time that it reaches `attend`
     out: torch.Tensor  # [tokens, q_heads, value_dim]
     lse: torch.Tensor | None  # float32 [tokens, q_heads]
     sinks: torch.Tensor | None  # float32 [q_heads]
     slopes: torch.Tensor | None  # float32 [q_heads]
-    # Only `kvattn.ops` sets these, and only on a step with `lengths`.
-    scale: float | None = None  # in place of the spec's
-    bits: tuple[torch.Tensor, torch.Tensor] | None = None  # a mask over all keys: see `views.Bits`
     # Only for a spec with `summary`, and never both.
     selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
     report: Selection | None = None
@@ -72,15 +75,15 @@ class Provider(ABC, Generic[Work]):
         """Rotate and store one token per slot, with no plan."""
 
     @abstractmethod
-    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+    def attend(self, call: Call[Work]) -> None:
         """Fill every row of `call.out` and `call.lse`."""
 
     def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
         """Rebuild the summary of each block that has one of these slots. `prepare` and `store` do so themselves."""
         raise NotImplementedError
 
-    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
-        """Raise ValueError, before anything is written, if `attend` would not serve these options."""
+    def check(self, call: Call[Work]) -> None:
+        """Raise ValueError, before anything is written, if `attend` would not serve this call."""
 
     def explain(self, layer: Layer | None) -> dict[str, str]:
         """Who serves each operation."""

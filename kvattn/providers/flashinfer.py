@@ -96,9 +96,10 @@ class FlashInferProvider(Provider[FlashInferWork]):
         work.checked, work.share = checked, self._share(step, checked.lengths)
         return work
 
-    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
+    def check(self, call: Call[FlashInferWork]) -> None:
+        layer = call.layer
         self._refuse_capture()
-        if alibi:
+        if call.slopes is not None:
             _refuse("FlashInfer's ALiBi takes no slopes but its own")
         if not layer.aligned or layer.keys.stride() != layer.values.stride() or max(layer.keys.stride()) >= 2**31:
             _refuse("FlashInfer needs keys and values with the same strides, on 16-byte boundaries and under 2^31")
@@ -118,7 +119,8 @@ class FlashInferProvider(Provider[FlashInferWork]):
         self._writer.store(layer, kv, slots, positions)
 
     @torch.no_grad()
-    def attend(self, step: Step, work: FlashInferWork, layer: Layer, call: Call) -> None:
+    def attend(self, call: Call[FlashInferWork]) -> None:
+        step, work, layer = call.step, call.work, call.layer
         tokens, share = _check_fits(work.checked, layer, call.q), work.share
         out = call.out.new_zeros(call.out.shape, dtype=torch.float32)
         lse = out.new_full(out.shape[:2], -math.inf)

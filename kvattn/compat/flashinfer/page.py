@@ -87,10 +87,10 @@ def append_paged_kv_cache(
         cache.store_in_torch((append_key, append_value), layer, slots, None)
     else:
         from kvattn.kernels import write
-        from kvattn.kernels.standalone import write
+        from kvattn.kernels.standalone import unplanned
 
         lists = write.PageLists(requests, starts, pages, count, pages.shape[0])
-        write.store(gpu, (append_key, append_value), layer, None, tokens, write.Places(None, places, lists=lists))
+        unplanned.store(gpu, (append_key, append_value), layer, None, tokens, write.Places(None, places, lists=lists))
 
 
 def unpack(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,8 @@ from kvattn.kernels.runtime import gpu, tuning
 from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts
-from kvattn.providers.gpu.triton import TritonProvider
+from kvattn.providers.base import Call
+from kvattn.providers.gpu.triton import TritonProvider, Work
 from kvattn.spec import AttentionSpec
 
 _HEAD_SIZES = (64, 128, 256)
@@ -54,7 +55,8 @@ class HopperProvider(TritonProvider):
         self._failure: str | None = None
         self._tile = tuning.hopper_tile(self.variant, spec.window)
 
-    def check(self, layer: Layer, *, alibi: bool, mask: bool) -> None:
+    def check(self, call: Call[Work]) -> None:
+        layer, alibi, mask = call.layer, call.slopes is not None, call.step.mask is not None
         if self._strict and (reason := _declines(layer.aligned, alibi, mask)):
             raise ValueError(f"provider 'hopper' cannot serve this call, though 'auto' can: {reason}")
 

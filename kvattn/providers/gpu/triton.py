@@ -130,12 +130,13 @@ class TritonProvider(Provider[Work]):
         if self._sparse:
             self._sparse.summarise(layer, self._cache(layer).k, slots, None)
 
-    def attend(self, step: Step, work: Work, layer: Layer, call: Call) -> None:
+    def attend(self, call: Call[Work]) -> None:
+        step, work, layer = call.step, call.work, call.layer
         tokens, short_len, policy = call.q.shape[0], work.crew.policy.short_len, work.crew.policy
         if not tokens:
             return
         mask = None if step.mask is None else Matrix.of(step.mask)
-        scoring = Scoring(float(call.scale or self.spec.scale), call.slopes, mask, call.bits and Bits(*call.bits))
+        scoring = Scoring(call.scale, call.slopes, mask, step.bits and Bits(*step.bits))
         inputs = Inputs(Rows.of(call.q), self._cache(layer), Matrix.of(step.block_table), scoring, work.schedule)
         result = Result(Rows.of(call.out), call.lse, call.sinks)
         bound = min(step.max_query_len, tokens)

@@ -67,29 +67,31 @@ class TorchProvider(Provider[TorchWork]):
             self._sparse.summarise(layer, slots)
 
     @torch.no_grad()
-    def attend(self, step: Step, work: TorchWork, layer: Layer, call: Call) -> None:
+    def attend(self, call: Call[TorchWork]) -> None:
+        step, work = call.step, call.work
         # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
         fixed_shapes = self.device.type == "cuda" and (work.static or self.spec.batch_invariant)
         with torch.autocast(self.device.type, enabled=False):
             if step.lengths is None or fixed_shapes:
-                self._attend_by_token(step, work, layer, call)
+                self._attend_by_token(call)
                 return
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
                 rows = range(starts[request], starts[request + 1])
                 may_be_sparse = self._sparse and len(rows) == 1 and self._sparse.takes(call, kv_len)
                 if not may_be_sparse or (step.force_dense is not None and _may_be(work.force_dense[request])):
-                    self._attend_request(step, layer, call, request, rows, kv_len)
+                    self._attend_request(call, request, rows, kv_len)
                 if self._sparse and rows and (may_be_sparse or call.report):
-                    self._sparse.overwrite(step, work, layer, call, request, kv_len)
+                    self._sparse.overwrite(call, request, kv_len)
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
-    def _attend_request(self, step: Step, layer: Layer, call: Call, request: int, rows: range, kv_len: int) -> None:
+    def _attend_request(self, call: Call[TorchWork], request: int, rows: range, kv_len: int) -> None:
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""
         if not rows:
             return
-        spec, prefix = replace(self.spec, scale=call.scale) if call.scale else self.spec, kv_len - len(rows)
+        step, layer, prefix = call.step, call.layer, kv_len - len(rows)
+        spec = self.spec if call.scale == self.spec.scale else replace(self.spec, scale=call.scale)
         first = max(prefix - step.left, 0)
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
         slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(keys < kv_len, -1)
@@ -106,22 +108,22 @@ class TorchProvider(Provider[TorchWork]):
             visible = (distance >= -step.left) & (distance <= step.right) & (keys[seen] < kv_len)
             if step.mask is not None:
                 visible &= _tree(step.mask[tokens], (keys[seen] - prefix).expand_as(visible))
-            if call.bits is not None and kv_len:
-                bit = call.bits[1][tokens, None] + keys[seen]
-                visible &= (call.bits[0][bit >> 3] >> (bit & 7)) & 1 != 0
+            if step.bits is not None and kv_len:
+                bit = step.bits[1][tokens, None] + keys[seen]
+                visible &= (step.bits[0][bit >> 3] >> (bit & 7)) & 1 != 0
             q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None, None], distance[None])
             if plain:
                 call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
             else:
                 _store(call, tokens, *arithmetic.attend(spec, q, [chunk], call.sinks, call.slopes))
 
-    def _attend_by_token(self, step: Step, work: TorchWork, layer: Layer, call: Call) -> None:
+    def _attend_by_token(self, call: Call[TorchWork]) -> None:
         """With lengths on the device, each row gathers as many keys as any request may have.
 
         That is slow, but its shapes are fixed, so it neither waits nor breaks a CUDA graph.
         """
-        assert call.scale is None and call.bits is None
-        spec, tokens = self.spec, len(call.q)
+        spec, step, work, layer, tokens = self.spec, call.step, call.work, call.layer, len(call.q)
+        assert call.scale == spec.scale and step.bits is None
         located = locate(step, work, tokens, self.page_size)
         longest = step.block_table.shape[1] * self.page_size if work.static else step.max_kv_len
         span = max(min(longest, 2 * step.left + 1), 1)
@@ -137,7 +139,7 @@ class TorchProvider(Provider[TorchWork]):
             _store(call, slice(begin, end), *(x[: tokens - begin] for x in result))
         if self._sparse and tokens:
             for request in range(len(work.kv_lens) if work.static else len(step.kv_lens)):
-                self._sparse.overwrite(step, work, layer, call, request, longest)
+                self._sparse.overwrite(call, request, longest)
         _fill(call, located.padding, 0, -math.inf)
         _fill(call, located.broken, math.nan, math.nan)
 

@@ -41,9 +41,9 @@ class TorchSummaries:
         """Whether a request of this length, an int or a tensor, is long enough."""
         return kv_len > (longest_dense(self.summary) if call.selected is None else -1)
 
-    def overwrite(self, step: Step, work: TorchWork, layer: Layer, call: Call, number: int, most_keys: int) -> None:
+    def overwrite(self, call: Call[TorchWork], number: int, most_keys: int) -> None:
         """Replace a request's row of the output with the sparse one, if the device finds that it is due one."""
-        own = slice(number, number + 1)
+        step, work, layer, own = call.step, call.work, call.layer, slice(number, number + 1)
         q_len, kv_len = work.query_start.diff()[own], work.kv_lens[own]
         token = work.query_start[own].clamp(0, len(call.q) - 1)
         due = (q_len == 1) & (work.force_dense[own] == 0) & self.takes(call, kv_len)
