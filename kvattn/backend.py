@@ -261,6 +261,7 @@ class AttentionBackend(Handled):
         alibi_slopes: bool = False,
         return_lse: bool = False,
         mask: bool = False,
+        parents: bool = False,
         selection: bool = False,
         cache: PagedKVCache | None = None,
     ) -> None:
@@ -270,7 +271,8 @@ class AttentionBackend(Handled):
         No page is touched. An unbound backend that is not shown a `cache` compiles for every layout.
         """
         like = self._cache if cache is None else self._cache_for(cache)
-        warm_up.run(self, like, selection, sinks=sinks, alibi_slopes=alibi_slopes, return_lse=return_lse, mask=mask)
+        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
+        warm_up.run(self, like, selection, mask=mask, parents=parents, **options)
 
     def explain(self) -> str:
         """Which provider serves each operation, and why better ones were passed over."""

@@ -25,6 +25,9 @@ class AttentionMetadata:
         causal: Overrides the spec's for this step.
         mask: bool `[tokens, max_query_len]`. Row `t` says which of its request's new tokens token
             `t` sees, in place of the causal rule. Cached tokens stay visible.
+        parents: `[tokens]`, for drafts in a tree: an earlier new token of the same request, counted from
+            that request's first, or -1. A token sees the cached tokens, its ancestors and itself, and its
+            position is the cached length plus its depth. An ordinary request is a chain: -1, 0, 1, ...
         force_dense: bool `[requests]`. Turns summary decode off for these requests, as the one-token
             chunk of a prompt needs if others may reuse its results.
     """
@@ -39,4 +42,5 @@ class AttentionMetadata:
     max_kv_len: int | None = None
     causal: bool | None = None
     mask: Matrix | None = None
+    parents: Vector | None = None
     force_dense: Vector | None = None

@@ -35,8 +35,11 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
         backend.write(0, k, v, slot_mapping=[0], positions=[0] if spec.rotary else None, cache=cache)
         for chosen in product(*({False, wanted} for wanted in options.values())):
             use = dict(zip(options, chosen, strict=True))
-            mask = torch.ones(tokens, tokens, dtype=torch.bool) if use["mask"] else None
-            metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, mask=mask)
+            if use["mask"] and use["parents"]:
+                continue
+            sight: dict[str, Any] = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if use["mask"] else {}
+            sight |= {"parents": [-1] * tokens, "causal": True} if use["parents"] else {}
+            metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, **sight)
             call: dict[str, Any] = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
             call |= {"return_lse": use["return_lse"], "cache": cache}
             for max_kv_len in bounds:

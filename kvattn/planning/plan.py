@@ -46,6 +46,7 @@ class StaticBuffers:
         self._table = torch.full((limits.requests, columns), -1, dtype=torch.int32, device=device)
         self._slots, self._positions = torch.zeros(2, limits.tokens, dtype=torch.int64, device=device)
         self._mask: torch.Tensor | None = None  # can be large, so it waits for the first mask
+        self._tree = torch.zeros(limits.tokens, 3, dtype=torch.int32, device=device)
 
     def hold(self, step: Step) -> Step:
         """Copy a step's tensors here, and return the step that refers to the copies."""
@@ -60,8 +61,10 @@ class StaticBuffers:
             slots=_copy(step.slots, self._slots),
             positions=_copy(step.positions, self._positions),
             mask=mask,
+            tree=None if step.tree is None else _copy(step.tree, self._tree),
             slot_count=min(step.slot_count, self.limits.tokens),
             position_count=min(step.position_count, self.limits.tokens),
+            parent_count=min(step.parent_count, self.limits.tokens),
             mask_shape=(min(step.mask_shape[0], self.limits.tokens), min(step.mask_shape[1], self.limits.query_len)),
         )
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata
-from kvattn.planning import arrays
+from kvattn.planning import arrays, trees
 from kvattn.planning.arrays import Array
 from kvattn.spec import AttentionSpec
 
@@ -67,11 +67,16 @@ class Step:
     # A packed mask over all keys, as `visibility.Bits`. Only for a step with `lengths`.
     bits: tuple[torch.Tensor, torch.Tensor] | None = None
     force_dense: torch.Tensor | None = None  # bool [requests]; read only while planning
+    # int32 [at least parent_count, 3], contiguous: each new token's (depth, enter, exit), as in `trees.py`.
+    # A row's position is then the cached length plus its depth. Depth -1 marks a row whose output is NaN.
+    tree: torch.Tensor | None = None
+    parent_count: int = DERIVED
 
     @property
     def max_tokens(self) -> int:
         """The most tokens for which every per-token array has an entry."""
-        counts = (self.slot_count, self.position_count, DERIVED if self.mask is None else self.mask_shape[0])
+        mask_rows = DERIVED if self.mask is None else self.mask_shape[0]
+        counts = (self.slot_count, self.position_count, self.parent_count, mask_rows)
         return min((count for count in counts if count != DERIVED), default=checks.MAX_TOKENS)
 
 
@@ -94,6 +99,7 @@ def make_step(
         force_dense = arrays.read("force_dense", metadata.force_dense, [requests], device, boolean=True)
     causal = spec.causal if metadata.causal is None else metadata.causal
     checks.instance("causal", causal, bool)
+    parents = None if metadata.parents is None else _read_parents(metadata.parents, mask, causal, device)
 
     max_query_len = limits.query_len if limits else checks.MAX_TOKENS
     max_kv_len = limits.kv_len if limits else checks.MAX_CONTEXT
@@ -109,16 +115,25 @@ def make_step(
             lengths = Lengths.of(query_start.host, kv_lens.host)
         q_lens: NDArray[Any] = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
         _check_query_start(query_start.host, q_lens, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
-        _check_token_arrays(query_start.host, slots, positions, mask)
+        _check_token_arrays(query_start.host, slot_mapping=slots, positions=positions, mask=mask, parents=parents)
     if mask:
         _check_mask_width(mask, metadata.max_query_len, query_start.host)
     if kv_lens.host is not None:
         bounds = {"max_kv_len": max_kv_len, "what block_table's width holds": table.shape[1] * page_size}
-        if spec.rotary and positions is None:
+        if spec.rotary and positions is None and parents is None:
             bounds["rotary.max_positions"] = spec.rotary.max_positions
         _check_range("kv_lens", kv_lens.host, bounds)
     if lengths and table.host is not None:
         pages_needed = max(pages_needed, _pages_in_use(table.host, lengths, left, page_size))
+    tree = None
+    if parents:
+        longest = arrays.extent(lengths.q_lens)[1] if lengths else max_query_len
+        tree, by_depth = _tree(parents, query_start, kv_lens, longest, device)
+        if spec.rotary and positions is None:
+            positions = by_depth
+            if by_depth.host is not None:
+                bounds = {"rotary.max_positions - 1": spec.rotary.max_positions - 1}
+                _check_range("the tree's positions", by_depth.host.clip(0), bounds)
 
     tensors = arrays.upload(
         device,
@@ -129,6 +144,7 @@ def make_step(
         (positions, torch.int64),
         (mask, torch.bool),
         (force_dense if spec.summary else None, torch.bool),
+        (tree, torch.int32),
     )
     return Step(
         query_start=tensors[0],
@@ -147,6 +163,8 @@ def make_step(
         lengths=lengths,
         pages_needed=pages_needed,
         force_dense=tensors[6],
+        tree=tensors[7],
+        parent_count=parents.shape[0] if parents else DERIVED,
     )
 
 
@@ -168,6 +186,29 @@ def read_tokens(
 def pages_for_slots(slots: Array | None, page_size: int) -> int:
     """The smallest cache that has all of these slots, as far as the host can see."""
     return 0 if slots is None or slots.host is None else max(arrays.extent(slots.host)[1], -1) // page_size + 1
+
+
+def _read_parents(parents: object, mask: Array | None, causal: bool, device: torch.device) -> Array:
+    if mask:
+        raise ValueError("parents and mask each say which new tokens a row sees: pass only one")
+    if not causal:
+        raise ValueError("parents cannot be combined with causal=False: a draft sees no token after itself")
+    array = arrays.read("parents", parents, ["tokens"], device)
+    checks.integer("the length of parents", array.shape[0], 0, checks.MAX_TOKENS)
+    return array
+
+
+def _tree(parents: Array, query_start: Array, kv_lens: Array, longest: int, device: torch.device) -> list[Array]:
+    """The tree and its positions. The host builds them if it can, and so saves the device many small launches."""
+    if parents.host is not None:
+        trees.check(parents.host, query_start.host)
+    given = parents, query_start, kv_lens
+    if on_host := all(array.host is not None for array in given):
+        tensors = [torch.from_numpy(array.host) for array in given]
+    else:
+        tensors = arrays.upload(device, *((array, torch.int32) for array in given))
+    built = trees.build(tensors[0], tensors[1], tensors[2], longest)
+    return [Array(x.numpy(), None, x.shape) if on_host else Array(None, x, x.shape) for x in built]
 
 
 def _check_range(name: str, values: NDArray[Any], bounds: dict[str, int]) -> None:
@@ -192,8 +233,8 @@ def _check_query_start(starts: NDArray[Any], q_lens: NDArray[np.int64], max_quer
     _check_range("query_start's lengths", q_lens, {"max_query_len": max_query_len})
 
 
-def _check_token_arrays(starts: NDArray[Any], slots: Array | None, positions: Array | None, mask: Array | None) -> None:
-    for name, array in (("slot_mapping", slots), ("positions", positions), ("mask", mask)):
+def _check_token_arrays(starts: NDArray[Any], **per_token: Array | None) -> None:
+    for name, array in per_token.items():
         if array and array.shape[0] < starts[-1]:
             raise ValueError(f"{name} must cover {starts[-1]} tokens, got shape {list(array.shape)}")
 
