@@ -1,5 +1,6 @@
 """The scoreboard's cases, and the tensors that every contestant is given for one."""
 
+import functools
 import math
 import random
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ class Shape:
     """A model's attention, and how its cache is stored."""
 
     heads: tuple[int, int, int] = (Q_HEADS, KV_HEADS, HEAD_DIM)
+    value_dim: int | None = None  # if it is not the keys'
     page_size: int = PAGE_SIZE
     dtype: torch.dtype = DTYPE
     fp8: bool = False
@@ -25,6 +27,14 @@ class Shape:
     sinks: bool = False
     soft_cap: float | None = None
     packed: bool = False  # each key is followed by its value, as vLLM stores them
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.heads[2], self.value_dim or self.heads[2]
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads[1] * sum(self.dims) * self.kv_dtype.itemsize
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -36,6 +46,7 @@ class Case:
     name: str
     requests: list[tuple[int, int]]  # (new tokens, keys)
     shape: Shape = Shape()
+    shared: tuple[tuple[int, int], ...] = ()  # the requests' first keys, level by level: (groups, keys)
 
 
 def _skewed(count: int) -> list[tuple[int, int]]:
@@ -64,6 +75,9 @@ _SHAPES = {
     "28/4 x 128": Shape((28, 4, 128)),
     "64/8 x 64, window 128, sinks": Shape((64, 8, 64), window=128, sinks=True),
     "16/8 x 256, soft cap": Shape((16, 8, 256), soft_cap=50.0),
+    "32/32 x 96": Shape((32, 32, 96)),
+    "16/16 x 192, values of 128": Shape((16, 16, 192), value_dim=128),
+    "16/2 x 256, fp8": Shape((16, 2, 256), fp8=True),
     "32/32 x 128": Shape((32, 32, 128)),
     "8/1 x 128": Shape((8, 1, 128)),
     "pages of 64": Shape(page_size=64),
@@ -94,7 +108,26 @@ OTHER_SIZES = [
     Case("mixed 700 of 6,000 + 90x5,000", [(1, 5000)] * 90 + [(700, 6000)]),
     Case("mixed 100 of 30,000 + 60x2,000", [(1, 2000)] * 60 + [(100, 30_000)]),
 ]
-TABLES = {"scoreboard": CASES, "shapes": OTHER_SHAPES, "sizes": OTHER_SIZES}
+
+
+def _sharing(name: str, requests: int, own: int, *levels: tuple[int, int]) -> Case:
+    return Case(name, [(1, own + sum(keys for _, keys in levels))] * requests, shared=levels)
+
+
+SHARED_PREFIXES = [
+    _sharing("64 share 16k, own 256", 64, 256, (1, 16384)),
+    _sharing("256 share 4k, own 128", 256, 128, (1, 4096)),
+    _sharing("8 groups of 16 share 4k, own 256", 128, 256, (8, 4096)),
+    _sharing("64 share 2k, 8 groups of 8 share 8k, own 256", 64, 256, (1, 2048), (8, 8192)),
+    _sharing("8 share 32k, own 1k", 8, 1024, (1, 32768)),
+]
+TABLES = {"scoreboard": CASES + SHARED_PREFIXES, "shapes": OTHER_SHAPES, "sizes": OTHER_SIZES}
+
+
+@functools.lru_cache(maxsize=1)
+def _noise(dtype: torch.dtype, elements: int) -> torch.Tensor:
+    """Drawing gigabytes takes longer than timing a case, so cases in a row cut their caches from the same."""
+    return torch.randn(elements, dtype=torch.float16 if dtype.itemsize == 1 else dtype, device="cuda").to(dtype)
 
 
 class Workload:
@@ -106,18 +139,36 @@ class Workload:
         self.q_lens, self.kv_lens = map(list, zip(*case.requests, strict=True))
         self.query_start = [0, *accumulate(self.q_lens)]
         self.page_counts = [-(-length // page_size) for length in self.kv_lens]
-        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
-        self.table = torch.nn.utils.rnn.pad_sequence(self.page_ids.split(self.page_counts), batch_first=True)
+        shared = [keys // page_size for _, keys in case.shared]
+        own = [count - sum(shared) for count in self.page_counts]
+        sizes = [groups * count for (groups, _), count in zip(case.shared, shared, strict=True)]
+        *levels, tails = torch.randperm(sum(sizes) + sum(own), dtype=torch.int32, device="cuda").split(
+            [*sizes, sum(own)]
+        )
+        # A block table for each level of sharing, and one for the rest.
+        self.levels = [ids.view(groups, -1).clone() for ids, (groups, _) in zip(levels, case.shared, strict=True)]
+        self.levels.append(torch.nn.utils.rnn.pad_sequence(tails.split(own), batch_first=True))
+        self.table = torch.cat([table.repeat_interleave(len(own) // len(table), 0) for table in self.levels], 1)
         self.q = torch.randn(self.query_start[-1], q_heads, dim, dtype=dtype, device="cuda")
         self.sinks = torch.randn(q_heads, dtype=dtype, device="cuda").float() if case.shape.sinks else None
 
-        pages, axis = [len(self.page_ids), page_size, kv_heads, dim], 3 if case.shape.packed else 0
-        pages.insert(axis, 2)
-        keys_read = sum(min(keys, new + (case.shape.window or keys)) for new, keys in case.requests)
-        count = min(max(math.ceil(5e8 / (keys_read * 2 * kv_heads * dim * case.shape.kv_dtype.itemsize)), 4), 32)
+        pages, (_, value_dim) = sum(sizes) + sum(own), case.shape.dims
+        seen = sum(min(keys, new + (case.shape.window or keys)) for new, keys in case.requests)
+        count = min(max(math.ceil(5e8 / (min(seen, pages * page_size) * case.shape.token_bytes)), 4), 32)
+        size = pages * page_size * kv_heads * (dim + value_dim)
+        noise = _noise(case.shape.kv_dtype, max(count * size, 1 << 32))[: count * size].view(count, size)
+        rows = pages, page_size, kv_heads
         self.layers = [
-            torch.randn(pages, dtype=dtype, device="cuda").to(case.shape.kv_dtype).unbind(axis) for _ in range(count)
+            layer.view(*rows, -1).split([dim, value_dim], -1)
+            if case.shape.packed
+            else tuple(x.view(*rows, -1) for x in layer.split([math.prod(rows) * dim, math.prod(rows) * value_dim]))
+            for layer in noise
         ]
+
+    @property
+    def page_ids(self) -> torch.Tensor:
+        """Every request's pages, end to end."""
+        return torch.cat([row[:count] for row, count in zip(self.table, self.page_counts, strict=True)])
 
     @property
     def decodes_only(self) -> bool:
@@ -130,7 +181,7 @@ class Workload:
         """Layer 0's worst relative error against float32, among 16 tokens spread through the batch."""
         rows = sorted({round(step * (len(self.q) - 1) / 15) for step in range(16)})
         wanted = torch.stack([self._row(row) for row in rows])
-        misses = (out.view_as(self.q)[rows].float() - wanted).norm(dim=(1, 2))
+        misses = (out.view(*self.q.shape[:2], -1)[rows].float() - wanted).norm(dim=(1, 2))
         return float((misses / wanted.norm(dim=(1, 2))).max())
 
     def _row(self, row: int) -> torch.Tensor:

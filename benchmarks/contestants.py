@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from benchmarks.cases import Shape, Workload
-from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
 
 Run = Callable[[int], torch.Tensor]
 Contestant = Callable[[Workload], Run | None]  # None where it does not take the case
@@ -25,13 +25,22 @@ def device_metadata(work: Workload) -> AttentionMetadata:
     return AttentionMetadata(*lengths, work.table, max_query_len=max(work.q_lens), max_kv_len=max(work.kv_lens))
 
 
-def kvattn(work: Workload, provider: str = "auto", **options: object) -> Run:
+def kvattn_backend(work: Workload, provider: str = "auto", **options: object) -> AttentionBackend:
     shape = work.shape
-    spec = AttentionSpec(
-        *shape.heads, shape.dtype, kv_dtype=shape.kv_dtype, window=shape.window, soft_cap=shape.soft_cap, **options
-    )
-    backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)), provider)
-    plan = backend.plan(device_metadata(work))
+    options |= {"value_dim": shape.value_dim, "window": shape.window, "soft_cap": shape.soft_cap}
+    spec = AttentionSpec(*shape.heads, shape.dtype, kv_dtype=shape.kv_dtype, **options)
+    return AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)), provider)
+
+
+def static_plan(backend: AttentionBackend, work: Workload) -> Plan:
+    """As vLLM sizes its own by default, with room for seven drafts, or larger if the case needs that."""
+    requests = max(len(work.kv_lens), 256)
+    return backend.static_plan(requests, max(len(work.q), 8192) + 8 * requests, max(*work.kv_lens, 131072))
+
+
+def kvattn(work: Workload, provider: str = "auto", static: bool = True, **options: object) -> Run:
+    backend = kvattn_backend(work, provider, **options)
+    plan = backend.plan(device_metadata(work), out=static_plan(backend, work) if static else None)
     return lambda layer: backend.attend(layer, work.q, plan, sinks=work.sinks)
 
 
@@ -45,8 +54,9 @@ def _window_size(shape: Shape) -> tuple[int, int]:
 
 def flash_attention_3_plan(work: Workload, step: AttentionMetadata) -> torch.Tensor:
     shape = work.shape
-    return _vllm_flash_attn().get_scheduler_metadata(
+    return vllm_flash_attn().get_scheduler_metadata(
         *(len(work.kv_lens), step.max_query_len, step.max_kv_len, *shape.heads, step.kv_lens, shape.kv_dtype),
+        headdim_v=shape.dims[1],
         page_size=shape.page_size,
         cu_seqlens_q=step.query_start,
         causal=True,
@@ -56,7 +66,7 @@ def flash_attention_3_plan(work: Workload, step: AttentionMetadata) -> torch.Ten
 
 
 @cache
-def _vllm_flash_attn() -> ModuleType:
+def vllm_flash_attn() -> ModuleType:
     return importlib.import_module("vllm.vllm_flash_attn")
 
 
@@ -64,7 +74,7 @@ def flash_attention_3(work: Workload) -> Run:
     """As vLLM ships and calls it."""
     step, shape = device_metadata(work), work.shape
     attend = partial(
-        _vllm_flash_attn().flash_attn_varlen_func,
+        vllm_flash_attn().flash_attn_varlen_func,
         cu_seqlens_q=step.query_start,
         max_seqlen_q=step.max_query_len,
         max_seqlen_k=step.max_kv_len,
@@ -102,7 +112,7 @@ def flashinfer_decode(work: Workload, tensor_cores: bool) -> Run | None:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
     shape = work.shape
-    if not work.decodes_only or shape.sinks:
+    if not work.decodes_only or shape.sinks or shape.value_dim:
         return None
     wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=tensor_cores, backend="fa2")
     options = _plan_options(shape)
@@ -114,7 +124,9 @@ def flashinfer_prefill(work: Workload, backend: str) -> Run | None:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
     shape = work.shape
-    if shape.fp8 or shape.sinks or (backend == "fa2" and work.decodes_only):  # that is fi-decode-tc's kernel
+    if (
+        shape.fp8 or shape.sinks or shape.value_dim or (backend == "fa2" and work.decodes_only)
+    ):  # that is fi-decode-tc's kernel
         return None
     wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace(), backend=backend)
     sizes = _int32(work.query_start), *page_lists(work), *shape.heads, shape.page_size
@@ -126,7 +138,7 @@ def flashinfer_holistic(work: Workload) -> Run | None:
     from flashinfer import BatchAttention
 
     shape = work.shape
-    if shape.fp8 or shape.sinks or shape.window:
+    if shape.fp8 or shape.sinks or shape.value_dim or shape.window:
         return None
     wrapper, (page_start, pages, _) = BatchAttention(), page_lists(work)
     sizes = _int32(work.query_start), page_start, pages, _int32(work.kv_lens), *shape.heads, shape.heads[2]
@@ -138,7 +150,7 @@ def flashinfer_xqa(work: Workload) -> Run | None:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     shape = work.shape
-    if not work.decodes_only or shape.soft_cap or shape.page_size > 128:
+    if not work.decodes_only or shape.soft_cap or shape.value_dim or shape.page_size > 128:
         return None
     table = torch.nn.functional.pad(work.table, (0, -work.table.shape[1] % 16))
     rest = workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), shape.heads[2] ** -0.5
@@ -146,13 +158,23 @@ def flashinfer_xqa(work: Workload) -> Run | None:
     return lambda layer: xqa_batch_decode_with_kv_cache(work.q, work.layers[layer], *rest, **options)
 
 
+def _cascade(work: Workload, streams: bool) -> Run | None:
+    from benchmarks.cascade import cascade  # which imports Triton
+
+    return cascade(work, streams)
+
+
 OURS: dict[str, Contestant] = {
     "kvattn": kvattn,
+    "kvattn-plain": partial(kvattn, static=False),
+    "kvattn-unshared": partial(kvattn, share_prefixes=False),
     "kvattn-triton": partial(kvattn, provider="triton"),
     "kvattn-invariant": partial(kvattn, batch_invariant=True),
 }
 PEERS: dict[str, Contestant] = {
     "fa3": flash_attention_3,
+    "fa3-cascade": partial(_cascade, streams=False),
+    "fa3-cascade-streams": partial(_cascade, streams=True),
     "fi-decode": partial(flashinfer_decode, tensor_cores=False),
     "fi-decode-tc": partial(flashinfer_decode, tensor_cores=True),
     "fi-fa2": partial(flashinfer_prefill, backend="fa2"),
@@ -165,10 +187,10 @@ PEERS: dict[str, Contestant] = {
 @cache
 def missing(peer: str) -> str | None:
     """Why a peer cannot run here, if it cannot."""
-    if peer in ("fa3", "fi-fa3") and torch.cuda.get_device_capability() != (9, 0):
+    if "fa3" in peer and torch.cuda.get_device_capability() != (9, 0):
         return "it needs a Hopper GPU"
     try:
-        importlib.import_module("vllm.vllm_flash_attn" if peer == "fa3" else "flashinfer")
+        importlib.import_module("vllm.vllm_flash_attn" if peer.startswith("fa3") else "flashinfer")
     except ImportError as error:
         return str(error)
     return None

@@ -18,7 +18,7 @@ OUR_WORST_ERROR = 5e-3
 PEER_WORST_ERROR = 0.1  # some peers round queries to fp8; past this they computed something else
 
 
-def measure(case: Case, ours: list[str], peers: list[str]) -> report.Row:
+def measure(case: Case, ours: list[str], peers: list[str], rounds: int = 25) -> report.Row:
     work = Workload(case)
     runs, errors = {}, {}
     for name in (*ours, *peers):
@@ -29,11 +29,16 @@ def measure(case: Case, ours: list[str], peers: list[str]) -> report.Row:
             if name in ours:
                 raise
             tqdm.write(f"{case.name}: {name} is left out: {str(error).strip().splitlines()[0]}")
-    times = microseconds_per_layer(runs, len(work.layers))
+    times = microseconds_per_layer(runs, len(work.layers), rounds)
     sound = [name for name in peers if name in runs and errors[name] <= PEER_WORST_ERROR]
     for name in sorted(runs.keys() - {*sound, *ours}):
         tqdm.write(f"{case.name}: {name} is left out, with an error of {errors[name]:.1e}")
     return report.Row(case.name, times, errors, min(sound, key=times.__getitem__, default=None))
+
+
+def check_errors(rows: list[report.Row], ours: list[str]) -> None:
+    if wrong := [f"{name} on {row.case}" for row in rows for name in ours if not row.errors[name] <= OUR_WORST_ERROR]:
+        sys.exit(f"error: above the limit of {OUR_WORST_ERROR} on relative error: {', '.join(wrong)}")
 
 
 def main() -> None:
@@ -63,8 +68,7 @@ def main() -> None:
     (args.out / f"{args.table}.md").write_text(text)
     (args.out / f"{args.table}.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
     report.chart(rows, report.setting(), args.out / f"{args.table}.png")
-    if wrong := [f"{name} on {row.case}" for row in rows for name in ours if not row.errors[name] <= OUR_WORST_ERROR]:
-        sys.exit(f"error: above the limit of {OUR_WORST_ERROR} on relative error: {', '.join(wrong)}")
+    check_errors(rows, ours)
 
 
 if __name__ == "__main__":

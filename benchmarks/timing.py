@@ -1,5 +1,6 @@
 """Times contestants in turn, because a card slows as it heats."""
 
+import functools
 import random
 import statistics
 from collections.abc import Callable, Mapping
@@ -36,10 +37,17 @@ def _typical(times: list[float]) -> float:
     return statistics.fmean(sorted(times)[cut : len(times) - cut])
 
 
+_side_stream = functools.cache(torch.cuda.Stream)
+
+
 def _capture(run: Callable[[int], object], layers: int) -> torch.cuda.CUDAGraph:
+    """Without `torch.cuda.graph`, which first collects garbage and empties the allocator: that outlasts most cases."""
     run(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
         for layer in range(layers):
             run(layer)
+        graph.capture_end()
     return graph

@@ -5,6 +5,7 @@ from kvattn.cache.allocator import OutOfPagesError, PageAllocator
 from kvattn.cache.paged import PagedKVCache
 from kvattn.metadata import AttentionMetadata
 from kvattn.planning.plan import Plan
+from kvattn.planning.stats import PlanStats
 from kvattn.rotary import Rotary
 from kvattn.spec import AttentionSpec
 from kvattn.states import merge_states
@@ -20,6 +21,7 @@ __all__ = [
     "PageAllocator",
     "PagedKVCache",
     "Plan",
+    "PlanStats",
     "Rotary",
     "SummaryDecode",
     "merge_states",

@@ -96,7 +96,7 @@ class AttentionBackend(Handled):
         if self._cache is not None:
             self._check.pages(step.pages_needed, self._cache)
         if out is None or buffers is None:
-            return Plan(self._maker, step, self._provider.plan(step, None))
+            return Plan(self._maker, self._provider, step, self._provider.plan(step, None))
         out._step = buffers.hold(step)
         self._provider.plan(out._step, out._work)
         return out
@@ -116,7 +116,9 @@ class AttentionBackend(Handled):
         limits = Limits(requests, tokens, kv_len, query_len)
         buffers = StaticBuffers(limits, self.page_size, self.device)
         step = buffers.hold(make_step(AttentionMetadata([0], [], []), self.spec, self.page_size, self.device, limits))
-        return Plan(self._maker, step, self._provider.plan(step, self._provider.reserve(limits)), buffers)
+        return Plan(
+            self._maker, self._provider, step, self._provider.plan(step, self._provider.reserve(limits)), buffers
+        )
 
     @overload
     def forward(

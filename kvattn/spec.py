@@ -28,6 +28,7 @@ class AttentionSpec:
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
         summary: Turns on sparse attention for long requests with one new token.
         batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
+        share_prefixes: Requests whose block tables begin with the same pages read those once, where that pays.
     """
 
     num_q_heads: int
@@ -43,6 +44,7 @@ class AttentionSpec:
     rotary: Rotary | None
     summary: SummaryDecode | None
     batch_invariant: bool
+    share_prefixes: bool = True  # also what a spec that was saved without it has
 
     def __init__(
         self,
@@ -60,6 +62,7 @@ class AttentionSpec:
         rotary: Rotary | None = None,
         summary: SummaryDecode | None = None,
         batch_invariant: bool = False,
+        share_prefixes: bool = True,
     ) -> None:
         num_q_heads = checks.integer("num_q_heads", num_q_heads, 1, checks.MAX_HEADS)
         num_kv_heads = checks.integer("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
@@ -72,6 +75,7 @@ class AttentionSpec:
         checks.dtype("kv_dtype", kv_dtype, (dtype, *checks.FP8))
         checks.instance("causal", causal, bool)
         checks.instance("batch_invariant", batch_invariant, bool)
+        checks.instance("share_prefixes", share_prefixes, bool)
         if scale is None:
             scale = _DefaultScale(head_dim**-0.5)
         elif not isinstance(scale, _DefaultScale):
@@ -105,6 +109,7 @@ class AttentionSpec:
             rotary=rotary,
             summary=summary,
             batch_invariant=batch_invariant,
+            share_prefixes=share_prefixes,
         )
 
     def summary_bytes(self, page_size: int) -> int:

@@ -18,7 +18,7 @@ TARGETS = {
     "sm_100": ("cuda", 100, 148, 227 << 10),
     "gfx942": ("hip", "gfx942", 304, 64 << 10),
 }
-KERNELS = {"_schedule", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
+KERNELS = {"_deal", "_claim", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
 KERNELS |= launch_ops.KERNELS
 
 
@@ -68,6 +68,8 @@ def compile_for(target):
     ):
         llama = AttentionSpec(32, 8, 128, torch.bfloat16, rotary=Rotary(5e5, 8192))
         serve(llama, (1, 8, 100))
+        shared = AttentionBackend.unbound(llama, page_size=16, device="cpu", provider="triton")
+        shared.plan(AttentionMetadata([0, 1, 2], [999] * 2, [range(128)] * 2))
         rotary = Rotary(1e4, 128, dim=16, interleaved=True)
         options = {"window": 9, "soft_cap": 30.0, "rotary": rotary, "batch_invariant": True}
         odd = AttentionSpec(8, 2, 24, torch.bfloat16, value_dim=16, kv_dtype=torch.float8_e4m3fn, **options)

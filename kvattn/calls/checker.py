@@ -46,7 +46,7 @@ class Checker:
             self._out(out, q, tokens)
         checks.instance("return_lse", return_lse, bool)
         lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or return_selection else None
-        sinks = None if sinks is None else self._per_head("sinks", sinks)
+        sinks = None if sinks is None else self._per_head("sinks", sinks, checks.FLOATS)
         slopes = None if slopes is None else self._slopes(slopes)
         selected = None if selected is None else self._selected(selected, plan)
         report = self._empty_selection(plan, tokens) if return_selection else None
@@ -83,7 +83,7 @@ class Checker:
 
     def _slopes(self, slopes: Tensor) -> Tensor:
         """Returns them as the providers take them."""
-        slopes = self._per_head("alibi_slopes", slopes)
+        slopes = self._per_head("alibi_slopes", slopes, (torch.float32,))
         if self._spec.summary:
             raise ValueError("alibi_slopes cannot be combined with spec.summary: summaries rank blocks without a bias")
         return slopes
@@ -160,6 +160,7 @@ class Checker:
             torch.full((tokens, spec.num_q_heads), -math.inf, dtype=torch.float32, device=self._device),
         )
 
-    def _per_head(self, name: str, values: Tensor) -> Tensor:
+    def _per_head(self, name: str, values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        """As providers take them: in one of `dtypes`."""
         checks.tensor(name, values, (self._spec.num_q_heads,), _ANY_FLOAT, self._device)
-        return values.detach().float().contiguous()
+        return (values if values.dtype in dtypes else values.float()).detach().contiguous()

@@ -39,7 +39,9 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
                 continue
             sight: dict[str, Any] = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if use["mask"] else {}
             sight |= {"parents": [-1] * tokens, "causal": True} if use["parents"] else {}
-            metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, **sight)
+            metadata = AttentionMetadata(
+                [0, *[tokens] * requests], [1] * requests, [[0]] * requests, slot_mapping=[-1] * tokens, **sight
+            )
             call: dict[str, Any] = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
             call |= {"return_lse": use["return_lse"], "cache": cache}
             for max_kv_len in bounds:

@@ -1,125 +1,127 @@
-"""Split-KV attention for short queries: decoding, and verifying drafts."""
+"""Attention for few rows over many keys: decodes, drafts, and the requests that share a prefix."""
 
 import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import await_inputs, launch, start_beside
-from kvattn.kernels.runtime.tuning import Settings
+from kvattn.kernels.runtime.launch import launch
+from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
+from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Result, matrix_row
-from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import NONE, Request, header, read_details, read_request, record
-from kvattn.kernels.tiles.attention import (
-    Inputs,
-    Query,
-    State,
-    attend_range,
-    attend_tile,
-    load_query,
-    settle,
-    start_state,
-    store_result,
-)
+from kvattn.kernels.schedule import pieces, records
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, header, read_piece, read_rule
+from kvattn.kernels.tiles import attention
+from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts, store_part
 from kvattn.kernels.tiles.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
-from kvattn.kernels.tiles.prefetch import prefetch_piece, readable_entries
+from kvattn.kernels.tiles.prefetch import prefetch
+from kvattn.kernels.tiles.softmax import NAN, State
+from kvattn.kernels.tiles.visibility import Rule
 
 
 def decode(
     gpu: Gpu,
     v: Variant,
-    settings: Settings,
-    workers: int,
-    above: int,
-    beside: bool,
+    settings: DecodeSettings,
+    schedule: Schedule,
     inputs: Inputs,
     result: Result,
     parts: Parts,
     picks: Picks | None,
+    beside: bool,
 ) -> None:
-    """Finish the requests that are in one piece, and leave the others' parts for `merge`.
+    """Finish the rows that are in one piece, and leave the others' parts for `merge`.
 
-    Does nothing unless the step's longest short query is over `above` tokens and fits in the tile. So a
-    host that does not know that length launches each height of tile, and one of them does the work.
-
-    `beside` says that the launch before this one is attention for other rows, so that the two may run together.
+    `beside` says that the launch before this one is prefill, so that the two may run together.
     """
     # Neighbouring programs take the heads of the same keys, which lie together in memory.
-    grid = (v.kv_heads * -(-v.group // settings.tile.heads), workers, 1)
-    arguments = inputs, result, parts, picks, above, int(beside), readable_entries(inputs.table)
-    launch(_decode, gpu, grid, settings.options, *arguments, v, settings.tile)
+    grid = (settings.columns, settings.workers, 1)
+    tiles = settings.low, settings.tall
+    launch(_decode, gpu, grid, settings.options, schedule, inputs, result, parts, picks, int(beside), v, *tiles)
 
 
 @triton.jit
 def _decode(
+    schedule: Schedule,
     inputs: Inputs,
     result: Result,
     parts: Parts,
     picks: Picks,
-    above: int,
     beside: int,
-    table_entries: int,
     V: tl.constexpr,
-    T: tl.constexpr,
+    LOW: tl.constexpr,
+    TALL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (V.group + T.heads - 1) // T.heads
+    COLUMNS: tl.constexpr = (V.group + LOW.heads - 1) // LOW.heads  # of a KV head: one, unless no tile holds its group
+    kv_head, worker = tl.program_id(0) // COLUMNS, tl.program_id(1)
+    first_head = kv_head * V.group + tl.program_id(0) % COLUMNS * LOW.heads
     if beside:
-        start_beside(V.overlap)
-    elif picks is None:  # otherwise the kernel that picked has already waited for the schedule
-        if V.overlap:
-            prefetch_piece(inputs, table_entries, tl.program_id(1), tl.program_id(0) // BLOCKS, V)
+        start_next(V.overlap)
+    read_early(V.overlap)
+    rule, chains, piece = read_rule(schedule), header(schedule, records.CHAINS), read_piece(schedule, worker)
+    chain = worker
+    if (beside == 0) & (chain < chains):
+        if V.overlap and picks is None:
+            prefetch(inputs, piece.request.index, piece.begin, piece.end, kv_head, V)
         await_inputs(V.overlap)
-    first_head = tl.program_id(0) // BLOCKS * V.group + tl.program_id(0) % BLOCKS * T.heads
-    longest = header(inputs.schedule, records.LONGEST_SHORT)
-    chosen = (longest > above) & (longest <= T.rows // T.heads)
-    piece = tl.program_id(1)
-    while piece != NONE:
-        at = record(inputs.schedule, records.PIECES, piece)
-        request = read_request(at)
-        begin, end, part, piece = read_details(at)
-        piece = tl.where(chosen, piece, NONE)
-        if picks is not None:
-            await_inputs(V.overlap)
-        if chosen & (request.q_len > 0):
-            if picks is None:
-                query = load_query(inputs, request, 0, first_head, V, T)
-                state = attend_range(start_state(V, T), query, inputs, begin, end, V, T, EDGE=True)
-            else:
-                query, state = _attend_picked(inputs, picks, request, begin, end, first_head, V, T)
-            state = settle(state, query, inputs, V)
-            if part == NONE:
-                store_result(result, state, query.token, query.head, query.live, V, KEEP=True)
-            else:
-                store_part(parts, part, parts.parts, state, query, V)
+
+    # A worker's tall pieces come first. Were the two heights in one loop, what is hoisted out of both would be spilled.
+    if TALL is not None:
+        while (chain < chains) & (piece.tall != 0):
+            _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, TALL)
+            chain, piece = _next(schedule, piece, chain, chains)
+    while chain < chains:
+        chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
+        _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
+        piece = following
     # The last to start does the waiting, so that it keeps no other program from a processor.
-    if (beside != 0) & (tl.program_id(0) == 0) & (tl.program_id(1) == tl.num_programs(1) - 1):
+    if (tl.program_id(0) == 0) & (worker == tl.num_programs(1) - 1):
         await_inputs(V.overlap)
 
 
 @triton.jit
-def _attend_picked(
+def _next(schedule: Schedule, piece: Piece, chain: tl.tensor, chains: tl.tensor) -> tuple[tl.tensor, Piece]:
+    chain, number = pieces.advance(piece, chain)
+    return chain, read_piece(schedule, tl.where(chain < chains, number, 0))
+
+
+@triton.jit
+def _attend(
+    schedule: Schedule,
+    rule: Rule,
     inputs: Inputs,
+    result: Result,
+    parts: Parts,
     picks: Picks,
-    request: Request,
-    begin: tl.tensor,
-    end: tl.tensor,
+    piece: Piece,
     first_head: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
-) -> tuple[Query, State]:
-    """A sparse request is attended as a dense one whose only keys are those picked for this KV head."""
-    own = picks_start(picks, request.index, first_head // V.group, V)
-    picked = tl.load(own)
-    sparse = picked >= 0
-    kv_len = tl.where(sparse, tl.minimum(picked, picks.count * V.block_size), request.kv_len)
-    begin, end = stretch(begin, request.kv_len, kv_len, T.keys), stretch(end, request.kv_len, kv_len, T.keys)
-    listing = own + 1 if sparse else matrix_row(inputs.table, request.index)
+) -> None:
+    kv_head = first_head // V.group
+    if picks is not None:  # a sparse request is attended as a dense one whose only keys are those picked for this head
+        own = picks_start(picks, piece.request.index, kv_head, V)
+        picked, planned = tl.load(own), piece.request.kv_len
+        kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
+        begin, end = stretch(piece.begin, planned, kv_len, T.keys), stretch(piece.end, planned, kv_len, T.keys)
+        piece = pieces.with_keys(piece, kv_len, begin, end)
+        listing = own + 1 if picked >= 0 else matrix_row(inputs.table, piece.request.index)
 
-    request = Request(request.index, request.first_token, request.q_len, kv_len)
-    query, state = load_query(inputs, request, 0, first_head, V, T), start_state(V, T)
-    for start in range(begin, end, T.keys):
-        keys = start + tl.arange(0, T.keys)
-        pages, rows = find_slots(listing, sparse, keys, end, V)
-        state = attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
-    return query, State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
+    new, head, live = pieces.find_rows(piece, first_head, tl.arange(0, T.rows), 2**31 - 1, V, T)
+    sight = pieces.any_sight(schedule, rule, inputs.masks, piece, new, live, inputs.q.tokens)
+    query, state = attention.load_query(inputs, sight, head, kv_head, V), attention.start_state(V, T)
+    if picks is None:
+        state = attention.attend_range(state, query, inputs, piece.begin, piece.end, V, T, EDGE=True)
+    else:
+        for start in range(piece.begin, piece.end, T.keys):
+            keys = start + tl.arange(0, T.keys)
+            pages, rows = find_slots(listing, picked >= 0, keys, piece.end, V)
+            state = attention.attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
+        state = State(state.weighted, state.offset, tl.where(picked == OUTGROWN, NAN, state.total))
+
+    state = attention.settle(state, query, inputs, V)
+    if piece.part == NONE:
+        attention.store_result(result, state, sight.token, head, sight.live, V, KEEP=True)
+    else:
+        store_part(parts, pieces.any_part(schedule, piece, new, head, live, V), sight.live, state, V)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, launch
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import (
     Cache,
@@ -23,7 +24,7 @@ from kvattn.kernels.runtime.views import (
     store_rows,
 )
 from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import NONE, Schedule, header, read_request, record, search
+from kvattn.kernels.schedule.records import Schedule, find_live, header, read_live
 from kvattn.kernels.tiles import fp8
 from kvattn.kernels.tiles.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
 
@@ -154,14 +155,13 @@ def locate(places: Places, token: tl.tensor, V: tl.constexpr, ROTATES: tl.conste
         live_count = header(schedule, records.LIVE_COUNT)
         live = token < header(schedule, records.TOKENS)
         # In a batch of decodes, token t is request t.
-        at = record(schedule, records.LIVE, tl.minimum(token, schedule.capacity - 1))
-        request, parts = read_request(at), tl.load(at + 5)
-        if live & ((token >= live_count) | (request.first_token != token)):
-            at = search(schedule, records.LIVE, 1, live_count, token)
-            request, parts = read_request(at), tl.load(at + 5)
+        own = read_live(schedule, tl.minimum(token, schedule.capacity - 1))
+        if live & ((token >= live_count) | (own.request.first_token != token)):
+            own = find_live(schedule, token)
+        request = own.request
         key = request.kv_len - request.q_len + token - request.first_token
 
-        stored = live & (parts != NONE)
+        stored = live & (own.broken == 0)
         has_slots = header(schedule, records.HAS_SLOTS) != 0
         has_positions = header(schedule, records.HAS_POSITIONS) != 0
         derives = stored & ~has_slots & (key >= 0)

@@ -115,6 +115,7 @@ class Attention:
             pages_needed=0,
             table_rows=rows,
             bits=batch.bits,
+            q_lens=lengths.q_lens,
         )
         self._work: Any = self._provider.plan(self._step, self._reserved)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvattn.common.handles import Handled
+from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.spec import AttentionSpec
 
@@ -29,12 +30,23 @@ class Plan(Handled):
     Each plan has its own scratch, so one plan serves one stream at a time.
     """
 
-    def __init__(self, maker: Maker, step: Step, work: Any, buffers: "StaticBuffers | None" = None) -> None:
+    def __init__(
+        self, maker: Maker, provider: Any, step: Step, work: Any, buffers: "StaticBuffers | None" = None
+    ) -> None:
         super().__init__()
         self._maker = maker
+        self._provider = provider
         self._step = step
         self._work = work  # the provider's schedule and scratch
         self._buffers = buffers
+
+    def stats(self) -> PlanStats:
+        """How many keys the step needs, and how many it reads. Waits for the device."""
+        return self._provider.stats(self._step, self._work)
+
+    def explain(self) -> str:
+        """What the step launches, and why. Waits for the device."""
+        return "\n".join(self._provider.explain_step(self._step, self._work))
 
 
 class StaticBuffers:

@@ -71,6 +71,7 @@ class Step:
     # A row's position is then the cached length plus its depth. Depth -1 marks a row whose output is NaN.
     tree: torch.Tensor | None = None
     parent_count: int = DERIVED
+    q_lens: NDArray[np.int64] | None = None  # if the host could read `query_start`, though perhaps not `kv_lens`
 
     @property
     def max_tokens(self) -> int:
@@ -109,11 +110,12 @@ def make_step(
         max_kv_len = min(max_kv_len, checks.integer("max_kv_len", metadata.max_kv_len, 0))
     left = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
 
+    q_lens: NDArray[Any] | None = None
     lengths, pages_needed = None, pages_for_slots(slots, page_size)
     if query_start.host is not None:
         if kv_lens.host is not None:
             lengths = Lengths.of(query_start.host, kv_lens.host)
-        q_lens: NDArray[Any] = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
+        q_lens = lengths.q_lens if lengths else np.diff(query_start.host.astype(np.int64))
         _check_query_start(query_start.host, q_lens, max_query_len, limits.tokens if limits else checks.MAX_TOKENS)
         _check_token_arrays(query_start.host, slot_mapping=slots, positions=positions, mask=mask, parents=parents)
     if mask:
@@ -163,6 +165,7 @@ def make_step(
         lengths=lengths,
         pages_needed=pages_needed,
         force_dense=tensors[6],
+        q_lens=q_lens,
         tree=tensors[7],
         parent_count=parents.shape[0] if parents else DERIVED,
     )

@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from kvattn.cache.paged import Layer
+from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.rotary import Turns
 from kvattn.spec import AttentionSpec
@@ -32,7 +33,7 @@ class Call(Generic[Work]):
     q: torch.Tensor  # [tokens, q_heads, head_dim], rotated by the time that it reaches `attend`
     out: torch.Tensor  # [tokens, q_heads, value_dim]
     lse: torch.Tensor | None  # float32 [tokens, q_heads]
-    sinks: torch.Tensor | None  # float32 [q_heads]
+    sinks: torch.Tensor | None  # [q_heads], in one of `checks.FLOATS`
     slopes: torch.Tensor | None  # float32 [q_heads]
     # Only for a spec with `summary`, and never both.
     selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
@@ -78,6 +79,14 @@ class Provider(ABC, Generic[Work]):
     def attend(self, call: Call[Work]) -> None:
         """Fill every row of `call.out` and `call.lse`."""
 
+    @abstractmethod
+    def stats(self, step: Step, work: Work) -> PlanStats:
+        """May wait for the device, as may `explain_step`."""
+
+    @abstractmethod
+    def explain_step(self, step: Step, work: Work) -> list[str]:
+        """What a call runs for this step, and why."""
+
     def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
         """Rebuild the summary of each block that has one of these slots. `prepare` and `store` do so themselves."""
         raise NotImplementedError
@@ -93,3 +102,24 @@ class Provider(ABC, Generic[Work]):
     def limits_to_warm(self) -> list[tuple[int, int]]:
         """Sizes of static plan, as (requests, tokens), that between them reach every kernel."""
         return [(1, 1)]
+
+
+def sharing_obstacle(spec: AttentionSpec) -> str | None:
+    """Why no step of these layers reads a shared prefix once, if none does."""
+    if not spec.share_prefixes:
+        return "share_prefixes is False"
+    if spec.batch_invariant:
+        return "under batch_invariant, a request's bits may not depend on its neighbours"
+    if spec.window is not None:
+        return "a window gives each request its own first key"
+    return "summary decode picks each request's own blocks" if spec.summary else None
+
+
+def describe_sharing(spec: AttentionSpec, groups: int, stats: PlanStats) -> str:
+    """A line of `Plan.explain`."""
+    if reason := sharing_obstacle(spec):
+        return f"shared prefixes: off, since {reason}"
+    if not groups:
+        return "shared prefixes: none among the short queries is long enough to pay"
+    who = "1 group, which saves" if groups == 1 else f"{groups} groups, which save"
+    return f"shared prefixes: {who} {1 - stats.keys_read / stats.keys_needed:.0%} of the keys"

@@ -15,6 +15,7 @@ import torch
 from kvattn.cache.paged import Layer
 from kvattn.metadata import AttentionMetadata
 from kvattn.planning.arrays import capturing
+from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import UNBOUNDED, Lengths, Limits, Step, make_step
 from kvattn.providers.base import Call, Provider
 from kvattn.spec import AttentionSpec
@@ -137,10 +138,21 @@ class FlashInferProvider(Provider[FlashInferWork]):
             out.unflatten(1, (self.spec.num_kv_heads, -1)).mul_(layer.v_scale.reshape(-1, 1, 1))
         if call.sinks is not None:
             out[:tokens] *= (lse[:tokens] - call.sinks).sigmoid().where(lse[:tokens] != -math.inf, 0)[..., None]
-            lse[:tokens] = lse[:tokens].logaddexp(call.sinks)
+            lse[:tokens] = lse[:tokens].logaddexp(call.sinks.float())
         call.out.copy_(out)
         if call.lse is not None:
             call.lse.copy_(lse)
+
+    def stats(self, step: Step, work: FlashInferWork) -> PlanStats:
+        keys = sum(len(keys) for _, _, keys in work.share.requests)
+        return PlanStats(keys, keys)
+
+    def explain_step(self, step: Step, work: FlashInferWork) -> list[str]:
+        requests = len(work.share.requests)
+        return [
+            f"attention: {requests} requests, on FlashInfer",
+            "shared prefixes: off, since FlashInfer is not told of them",
+        ]
 
     def _share(self, step: Step, lengths: Lengths) -> _Share:
         requests, rows = [], []

@@ -1,16 +1,16 @@
-"""A warpgroup that attends with half of a job's rows.
+"""A warpgroup that attends with half of a piece's rows.
 
 Each step scores one tile of keys and adds in the values of the tile before, as in FlashAttention-3
-(arXiv 2407.08608). One loop runs on from job to job. That carries the overlap across them, and keeps
+(arXiv 2407.08608). One loop runs on from piece to piece. That carries the overlap across them, and keeps
 the code small: separate first and last steps overflow the instruction cache.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from kvattn.kernels.hopper.channels import ROWS, Channels, collect, key_tiles, no_piece, slab_width, slabs
 from kvattn.kernels.hopper.compat import barrier
-from kvattn.kernels.hopper.job import ROWS, Channels, Job, collect, key_tiles
 from kvattn.kernels.hopper.registers import (
     by_row,
     max_in_thread,
@@ -21,15 +21,16 @@ from kvattn.kernels.hopper.registers import (
     sum_in_thread,
     unpack,
 )
-from kvattn.kernels.hopper.ring import acquire, release
-from kvattn.kernels.hopper.store import store_part, store_result
-from kvattn.kernels.runtime.views import Cache, Result
-from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import NONE, Schedule, header
-from kvattn.kernels.tiles import fp8, softmax
-from kvattn.kernels.tiles.attention import State
+from kvattn.kernels.hopper.ring import Ring, acquire, release, tile_of
+from kvattn.kernels.hopper.store import find_rows, store
+from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.schedule import pieces
+from kvattn.kernels.schedule.records import Piece, Schedule, read_rule
+from kvattn.kernels.tiles import fp8, scores, softmax, visibility
+from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts
-from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
+from kvattn.kernels.tiles.softmax import NEVER, State
+from kvattn.kernels.tiles.visibility import Rule
 
 # Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
 _SLACK = gl.constexpr(8)
@@ -39,74 +40,95 @@ _ROUGH_CAP = gl.constexpr(64.0)  # up to this cap, `rough_tanh` moves a weight b
 @gluon.jit
 def consume(
     channels: Channels,
+    schedule: Schedule,
+    inputs: Inputs,
     result: Result,
     parts: Parts,
-    schedule: Schedule,
-    scale: gl.tensor,
-    cache: Cache,
     HALF: gl.constexpr,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.keys, 16])
-    value_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.value_dim, 16])
+    value_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.value_width, 16])
     folded: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16])
     q_layout: gl.constexpr = gl.DotOperandLayout(0, score_layout, 2)
     DTYPE: gl.constexpr = channels.k.tiles.dtype
-    # Queries in registers spare shared memory a fifth of its reads, and make way early for the next job's.
+    SLAB: gl.constexpr = slab_width(V)
+    # Queries in registers spare shared memory a fifth of its reads, and make way early for the next piece's.
     # A soft cap needs those registers for a second copy of the scores.
-    HOLDS_Q: gl.constexpr = V.head_dim <= (128 if V.soft_cap is None else 64)
-    reach = header(schedule, records.LEFT), header(schedule, records.RIGHT)
-    unit = (scale if V.soft_cap is None else gl.to_tensor(V.soft_cap)) * LOG2_E
+    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128
+    FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE
+    rule, scale = read_rule(schedule), inputs.scoring.scale
     if V.fp8 is not None:
-        unit = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
+        scale = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
+    unit = scores.unit(scale, inputs.scoring, V)
 
     if HOLDS_Q:
-        held = pack(gl.full([ROWS, V.head_dim], 0, DTYPE, q_layout))
+        held = pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout))
     no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
     weights = operand(no_scores, DTYPE, value_layout)
-    values = gl.full([ROWS, V.value_dim], 0, gl.float32, value_layout)
+    values = gl.full([ROWS, V.value_width], 0, gl.float32, value_layout)
     offset = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, folded))
-    totals = gl.zeros([ROWS, 8], gl.float32, folded)  # added up across threads only when a job ends
-    turn, n, key, left, adding = -1, 0, 0, 0, False  # `left` counts the job's tiles that are still to be scored
-    job = Job(n, n, n, n, n, n, n, n, n, n, n)  # one with no rows, to start from
+    totals = gl.zeros([ROWS, 8], gl.float32, folded)  # added up across threads only when a piece ends
+    turn, n, key, left, adding = -1, 0, 0, 0, False  # `left` counts the piece's tiles that are still to be scored
+    piece, kv_head, inner, outer = no_piece(0), 0, 0, 0  # every row sees the keys from `inner` to `outer`
 
-    while job.high >= 0:
-        ending, ended, ended_offset = left == 0, job, offset
+    while piece.end >= 0:
+        ending, ended, ended_head, ended_offset = left == 0, piece, kv_head, offset
         key -= T.keys
-        # `n >> 31` is 0. Were this address known not to change, those of all its slices would be kept in registers.
-        q_tile = channels.q.tiles.index(HALF if HOLDS_Q else HALF + (n >> 31)).reshape([ROWS, V.head_dim])
         if ending:
             turn += 1
-            job = collect(channels.jobs, turn, 4)
-            key, left = key_tiles(job, T)
+            piece, kv_head = collect(channels.pieces, turn, 4)
+            key, left = key_tiles(piece, T)
+            first, last = pieces.new_token(piece, HALF * ROWS, T), pieces.new_token(piece, (HALF + 1) * ROWS - 1, T)
+            inner, outer = visibility.seen_by_all(rule, inputs.masks, piece.request, first, last)
+            outer = gl.minimum(outer, piece.end)
             ended_offset, offset = softmax.settle(offset, unit), gl.full_like(offset, NEVER)
-            acquire(channels.q, 2 * turn)
+            acquire(channels.q, turn)
+            if V.fp8 is not None:
+                scale = gl.full_like(scale, inputs.scoring.scale * fp8.scale_of(inputs.cache.k, kv_head))
             if HOLDS_Q:
-                queries = q_tile.load(q_layout)
-                if V.fp8 is not None:
-                    unit = gl.full_like(unit, scale * LOG2_E * fp8.scale_of(cache.k, job.head // V.group))
-                    if queries.dtype == gl.bfloat16:
-                        queries, size = fp8.fit_queries(queries)
-                        unit *= gl.convert_layout(size, unit.type.layout, assert_trivial=True)
+                queries = tile_of(channels.q, turn, HALF).load(q_layout)
+                if FITS_Q:
+                    queries, size = fp8.fit_queries(queries.to(gl.bfloat16, bitcast=True))
                 held = pack(queries)
                 barrier()
-                release(channels.q, 2 * turn)
+                release(channels.q, turn)
+            else:
+                if FITS_Q:
+                    size = _fit_in_place(channels.q, turn, q_layout, HALF, V)
+                fence_async_shared()
+                barrier()
+            if FITS_Q:
+                scale *= gl.convert_layout(size, scale.type.layout, assert_trivial=True)
+            if V.fp8 is not None:
+                unit = scores.unit(scale, inputs.scoring, V)
         left -= 1
 
         # The first step has no values, and the last no keys. They multiply whatever is there, and drop the product.
-        q = unpack(held, DTYPE, q_layout) if HOLDS_Q else q_tile
-        k = acquire(channels.k, n).reshape([T.keys, V.head_dim])
-        pending_scores = warpgroup_mma(q, k.permute((1, 0)), no_scores, use_acc=False, is_async=True)
-        v = acquire(channels.v, n).reshape([T.keys, V.value_dim])
+        pending_scores = no_scores
+        if HOLDS_Q:
+            q = unpack(held, DTYPE, q_layout)
+        acquire(channels.k, n)
+        for slab in gl.static_range(slabs(V)):
+            if not HOLDS_Q:
+                # `n >> 31` is 0. Were this address known not to change, those of all its slices would stay in registers.
+                q = tile_of(channels.q, turn, HALF * slabs(V) + slab + (n >> 31))
+            k = tile_of(channels.k, n, slab).reshape([T.keys, SLAB]).permute((1, 0))
+            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=slab > 0, is_async=True)
+        acquire(channels.v, n)
+        v = tile_of(channels.v, n).reshape([T.keys, V.value_width])
         pending_values = warpgroup_mma(weights, v, values, use_acc=adding, is_async=True)
 
-        scores = warpgroup_mma_wait(1, deps=(pending_scores,))
+        logits = warpgroup_mma_wait(1, deps=(pending_scores,))
         release(channels.k, n)
         if not HOLDS_Q:
-            release(channels.q, 2 * turn, left == 0)
-        scores = _score(scores, scale, job, key, reach, HALF, V, T)
-        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(scores, folded), 1), unit, offset, _SLACK)
+            release(channels.q, turn, left == 0)
+        edge = key + T.keys > outer
+        if V.windowed:
+            edge |= key < inner
+        logits = _score(logits, scale, rule, inputs, result, piece, kv_head, key, edge, HALF, V, T)
+        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(logits, folded), 1), unit, offset, _SLACK)
         # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
         # again on a barrier that we hold passes at once, and its branch ends the basic block.
         acquire(channels.v, n)
@@ -114,15 +136,11 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            state = State(values, ended_offset, gl.sum(totals, 1))
-            gain = 1.0 if V.fp8 is None else fp8.scale_of(cache.v, ended.head // V.group)
-            if ended.part == NONE:
-                store_result(result, state, gain, ended, HALF, V, T)
-            else:
-                store_part(parts, state, gain, ended, HALF, V, T)
+            gain = 1.0 if V.fp8 is None else fp8.scale_of(inputs.cache.v, ended_head)
+            store(result, parts, State(values, ended_offset, gl.sum(totals, 1)), gain, ended, ended_head, HALF, V, T)
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
-        exact = gl.exp2(scores * by_row(slope, score_layout) - by_row(base, score_layout))
+        exact = gl.exp2(logits * by_row(slope, score_layout) - by_row(base, score_layout))
         totals = totals * fade[:, None] + sum_in_thread(exact, folded)
         weights = operand(exact, DTYPE, value_layout)
         values = rescale(values, by_row(fade, value_layout))
@@ -131,36 +149,51 @@ def consume(
 
 
 @gluon.jit
+def _fit_in_place(ring: Ring, turn: gl.tensor, LAYOUT: gl.constexpr, HALF: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """`fp8.fit_queries` for bfloat16 queries that stay in shared memory, a slab at a time. Returns the divisors."""
+    size = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
+    for slab in range(HALF * slabs(V), (HALF + 1) * slabs(V)):
+        rows = tile_of(ring, turn, slab).load(LAYOUT).to(gl.bfloat16, bitcast=True)
+        size = gl.maximum(size, fp8.row_sizes(rows.to(gl.float32)))
+    for slab in range(HALF * slabs(V), (HALF + 1) * slabs(V)):
+        tile = tile_of(ring, turn, slab)
+        tile.store(fp8.divide_queries(tile.load(LAYOUT).to(gl.bfloat16, bitcast=True), size))
+    return size
+
+
+@gluon.jit
 def _score(
-    scores: gl.tensor,
+    logits: gl.tensor,
     scale: gl.tensor,
-    job: Job,
+    rule: Rule,
+    inputs: Inputs,
+    result: Result,
+    piece: Piece,
+    kv_head: gl.tensor,
     key: gl.tensor,
-    reach: gl.tuple,
+    edge: gl.tensor,
     HALF: gl.constexpr,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tensor:
-    """Cap the scores, and mask them if this tile has a key that one of the rows cannot see."""
+    """From products to scores. Only at an `edge` may the tile have a key that one of the rows cannot see."""
+    layout: gl.constexpr = logits.type.layout
+    factor = scale if V.fp8 is None else by_row(scale, layout)
     if V.soft_cap is not None and V.soft_cap <= _ROUGH_CAP:
-        scores = rough_tanh(scores * (scale / V.soft_cap))
-    elif V.soft_cap is not None:
-        scores = softmax.cap_scores(scores, scale, V.soft_cap, False)
-    left, right = reach
-    TOKENS: gl.constexpr = ROWS // T.heads
-    first = job.position + HALF * TOKENS - key  # positions are counted from the tile's first key
-    edge = gl.minimum(first + right + 1, job.kv_len - key) < T.keys
-    if V.windowed:
-        edge |= first + TOKENS - 1 > left
+        logits = rough_tanh(logits * (factor / V.soft_cap))
+    else:
+        logits = scores.cap(logits, factor, V)
+    # Only these two bits of a column differ between threads. With them moved to the base, the columns are constants.
+    column = gl.arange(0, T.keys, gl.SliceLayout(0, layout))[None, :]
+    base, column = key + (column & 6), column & ~6
+    if inputs.scoring.slopes is not None:
+        own, head, biased = find_rows(piece, kv_head, result, gl.SliceLayout(1, layout), HALF, V, T)
+        rows = pieces.own_sight(rule, inputs.masks, piece, own, biased)
+        distance = visibility.key_positions(rows, inputs.masks, base + column) - rows.position[:, None]
+        logits = scores.add_bias(logits, factor, inputs.scoring, head, distance, V)
     if edge:
-        layout: gl.constexpr = scores.type.layout
-        position = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout)) // T.heads
-        column = gl.arange(0, T.keys, gl.SliceLayout(0, layout))[None, :]
-        # Only these two bits of a column differ between threads. With them moved to the bound's side,
-        # the columns are constants, and do not take up 32 registers.
-        lane, column = column & 6, column & ~6
-        visible = column <= gl.minimum(position + right, job.kv_len - key - 1)[:, None] - lane
-        if V.windowed:
-            visible &= column >= (position - left)[:, None] - lane
-        scores = gl.where(visible, scores, NEVER)
-    return scores
+        new, _, live = find_rows(piece, kv_head, result, gl.SliceLayout(1, layout), HALF, V, T)
+        logits = visibility.hide(
+            logits, pieces.own_sight(rule, inputs.masks, piece, new, live), inputs.masks, base, column, V
+        )
+    return logits

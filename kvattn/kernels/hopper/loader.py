@@ -9,18 +9,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kvattn.common import checks
+from kvattn.kernels.hopper.channels import Channels, box_rows, collect, key_tiles, pick
 from kvattn.kernels.hopper.compat import barrier, tma_load
-from kvattn.kernels.hopper.job import Channels, Job, box_rows, collect, key_tiles, pick
-from kvattn.kernels.hopper.ring import DETOUR, reserve, skip, slot
+from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve, skip, slot, tile_of
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Matrix, matrix_row
+from kvattn.kernels.schedule.records import Piece, Schedule, read_rule
+from kvattn.kernels.tiles import visibility
 
-_NOTICE = gl.constexpr(3)  # tiles before a job's end at which the scheduler is sent for the next
+_NOTICE = gl.constexpr(3)  # tiles before a piece's end at which the scheduler is sent for the next
 _UNPAGED = gl.constexpr(checks.UNPAGED)
 
 
 @gluon.jit
 def load_tiles(
     channels: Channels,
+    schedule: Schedule,
     k_map: tma.tensor_descriptor,
     v_map: tma.tensor_descriptor,
     table: Matrix,
@@ -30,68 +34,86 @@ def load_tiles(
     keys, values = channels.landed_k, channels.landed_v
     turn, n, detours = 0, 0, 0
     skip(values, n)  # the consumers' first step has no values
-    job = collect(channels.jobs, turn, 1)
-    while job.high >= 0:
-        key, tiles = key_tiles(job, T)
+    rule = read_rule(schedule)
+    piece, kv_head = collect(channels.pieces, turn, 1)
+    await_inputs(V.overlap)
+    while piece.end >= 0:
+        key, tiles = key_tiles(piece, T)
+        first_owned = visibility.first_owned(rule, piece.request)
         for done in range(tiles):
             mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
-            pages, sticks_out = _find_pages(job, key, table, V, T), _sticks_out(job, key, V, T)
-            tile, full = reserve(keys, n)
-            _copy(tile, full, k_map, pages, job, key, V, T)
+            pages, sticks_out = _find_pages(piece, key, table, V, T), _sticks_out(piece, first_owned, key, V, T)
+            _copy(keys, n, reserve(keys, n), k_map, pages, kv_head, key, V, T)
             n += 1  # a tile's values are used one step after its keys
-            tile, full = reserve(values, n)
-            _copy(tile, values.full.index(gl.where(sticks_out, DETOUR, slot(values, n))), v_map, pages, job, key, V, T)
+            full = reserve(values, n)
+            _copy(
+                values,
+                n,
+                values.full.index(gl.where(sticks_out, DETOUR, slot(values, n))),
+                v_map,
+                pages,
+                kv_head,
+                key,
+                V,
+                T,
+            )
             if sticks_out:
                 mbarrier.wait(values.full.index(DETOUR), detours & 1)
-                _scrub(tile.reshape([T.keys, V.value_dim]), job.first_owned - key, job.kv_len - key)
+                _scrub(
+                    tile_of(values, n).reshape([T.keys, V.value_width]), first_owned - key, piece.request.kv_len - key
+                )
                 mbarrier.arrive(full)
                 detours += 1
             key -= T.keys  # from the diagonal back
         turn += 1
-        job = collect(channels.jobs, turn, 1)
+        piece, kv_head = collect(channels.pieces, turn, 1)
     skip(keys, n)  # and their last has no keys
 
 
 @gluon.jit
-def _find_pages(job: Job, key: gl.tensor, table: Matrix, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def _find_pages(piece: Piece, key: gl.tensor, table: Matrix, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """The page of each box, one to a lane. A box that no row sees gets -1, which TMA reads as zeros."""
     BOX: gl.constexpr = box_rows(V, T)
     first = key + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) * BOX
-    wanted = first < gl.minimum(job.high, key + T.keys)
+    wanted = first < gl.minimum(piece.end, key + T.keys)
     if V.windowed:
-        wanted &= (first + BOX > job.low) & (job.high > job.low)
-    return gl.load(matrix_row(table, job.request) + (first.to(gl.uint32) // V.page_size), wanted, other=-1)
+        wanted &= (first + BOX > piece.begin) & (piece.end > piece.begin)
+    return gl.load(matrix_row(table, piece.request.index) + (first.to(gl.uint32) // V.page_size), wanted, other=-1)
 
 
 @gluon.jit
-def _sticks_out(job: Job, key: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def _sticks_out(piece: Piece, first_owned: gl.tensor, key: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """Whether one of a tile's boxes brings in rows that the request does not own."""
     BOX: gl.constexpr = box_rows(V, T)
-    sticks_out = gl.minimum((job.high + BOX - 1) & -BOX, key + T.keys) > job.kv_len
+    sticks_out = gl.minimum((piece.end + BOX - 1) & -BOX, key + T.keys) > piece.request.kv_len
     if V.windowed:
-        sticks_out |= gl.maximum(job.low & -BOX, key) < job.first_owned
+        sticks_out |= gl.maximum(piece.begin & -BOX, key) < first_owned
     return sticks_out
 
 
 @gluon.jit
 def _copy(
-    tile: gl.shared_memory_descriptor,
+    ring: Ring,
+    n: gl.tensor,
     landed: gl.shared_memory_descriptor,
     tensor_map: tma.tensor_descriptor,
     pages: gl.tensor,
-    job: Job,
+    kv_head: gl.tensor,
     key: gl.tensor,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = box_rows(V, T)
-    mbarrier.expect(landed, tensor_map.block_type.nbytes * (T.keys // BOX))
+    SLABS: gl.constexpr = ring.tiles.shape[0] // ring.empty.shape[0]
+    mbarrier.expect(landed, tensor_map.block_type.nbytes * (T.keys // BOX) * SLABS)
     for box in gl.static_range(T.keys // BOX):
         row = 0 if V.page_size == BOX else ((key + box * BOX).to(gl.uint32) % V.page_size).to(gl.int32)
         page = pick(pages, box)
         if V.page_size == _UNPAGED:  # the map has one page of all the tokens, so that TMA stops at the last
             page, row = gl.minimum(page, 0), page + row
-        tma_load(tensor_map, [page, job.head // V.group, row, 0], landed, tile.slice(box * BOX, BOX, dim=2))
+        for slab in gl.static_range(SLABS):
+            target = tile_of(ring, n, slab).slice(box * BOX, BOX, dim=2)
+            tma_load(tensor_map, [page, kv_head, row, slab * tensor_map.block_shape[3]], landed, target)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""A ring of one or two shared-memory tiles, filled by one partition of warps and read by others.
+"""A ring of one or two slots in shared memory, filled by one partition of warps and read by others.
 
 The n-th use of a ring takes slot `n % slots`. Its reader waits on `full` with parity `(n // slots) % 2`. Its
 writer waits on `empty` with the opposite parity, which a fresh barrier passes at once.
@@ -16,16 +16,16 @@ DETOUR = gl.constexpr(2)  # a spare `full` barrier, for a writer that must see a
 
 
 class Ring(NamedTuple):
-    tiles: Any
+    tiles: Any  # as many for each slot
     full: Any
     empty: Any
 
 
 @gluon.jit
-def make_ring(tiles: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
+def make_ring(tiles: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(2):
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(SLOTS):
         mbarrier.init(full.index(index), count=1)
         mbarrier.init(empty.index(index), count=READERS)
     mbarrier.init(full.index(DETOUR), count=1)
@@ -34,29 +34,37 @@ def make_ring(tiles: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring
 
 @gluon.jit
 def slot(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return n & (ring.tiles.shape[0] - 1)
+    return n & (ring.empty.shape[0] - 1)
 
 
 @gluon.jit
-def reserve(ring: Ring, n: gl.tensor) -> tuple[Any, Any]:
-    """Wait until use `n` may be written. Return its tile, and the barrier that announces it."""
+def tile_of(ring: Ring, n: gl.tensor, which: gl.tensor = 0) -> Any:
+    return ring.tiles.index(slot(ring, n) * (ring.tiles.shape[0] // ring.empty.shape[0]) + which)
+
+
+@gluon.jit
+def reserve(ring: Ring, n: gl.tensor) -> Any:
+    """Wait until use `n` may be written. Return the barrier that announces it."""
     mbarrier.wait(ring.empty.index(slot(ring, n)), _parity(ring, n) ^ 1)
-    return ring.tiles.index(slot(ring, n)), ring.full.index(slot(ring, n))
+    return ring.full.index(slot(ring, n))
+
+
+@gluon.jit
+def announce(full: gl.shared_memory_descriptor) -> None:
+    barrier()  # one thread arrives for all, so all must be done
+    mbarrier.arrive(full)
 
 
 @gluon.jit
 def skip(ring: Ring, n: gl.tensor) -> None:
     """Announce use `n` without writing it."""
-    _, full = reserve(ring, n)
-    barrier()  # one thread arrives for all, so all must be past the wait
-    mbarrier.arrive(full)
+    announce(reserve(ring, n))
 
 
 @gluon.jit
-def acquire(ring: Ring, n: gl.tensor) -> Any:
-    """Wait until use `n` has been written. Return its tile."""
+def acquire(ring: Ring, n: gl.tensor) -> None:
+    """Wait until use `n` has been written."""
     mbarrier.wait(ring.full.index(slot(ring, n)), _parity(ring, n))
-    return ring.tiles.index(slot(ring, n))
 
 
 @gluon.jit
@@ -66,4 +74,4 @@ def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
 
 @gluon.jit
 def _parity(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return n >> (ring.tiles.shape[0] - 1) & 1
+    return n >> (ring.empty.shape[0] - 1) & 1

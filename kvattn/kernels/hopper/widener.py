@@ -5,11 +5,10 @@ Multiplying in fp8 would be faster, but would round queries and weights to four 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from kvattn.kernels.hopper.compat import barrier
-from kvattn.kernels.hopper.job import Channels, collect, key_tiles
-from kvattn.kernels.hopper.ring import Ring, acquire, release, reserve, skip
+from kvattn.kernels.hopper.channels import Channels, collect, key_tiles
+from kvattn.kernels.hopper.ring import Ring, acquire, announce, release, reserve, skip, tile_of
 
 WIDENERS = gl.constexpr(2)  # warps: all that the loader's warpgroup has left
 _BATCH = gl.constexpr(2048)  # elements read ahead of those being widened, as many as the registers hold
@@ -27,15 +26,14 @@ def widen_tiles(channels: Channels, V: gl.constexpr, T: gl.constexpr) -> None:
     acquire(channels.landed_v, n)
     skip(channels.v, n)
     release(channels.landed_v, n)
-    job = collect(channels.jobs, turn, WIDENERS)
-    while job.high >= 0:
-        _, tiles = key_tiles(job, T)
-        for _ in range(tiles):
+    piece, _ = collect(channels.pieces, turn, WIDENERS)
+    while piece.end >= 0:
+        for _tile in range(key_tiles(piece, T)[1]):
             _widen(channels.landed_k, channels.k, n, V, T)
             n += 1
             _widen(channels.landed_v, channels.v, n, V, T)
         turn += 1
-        job = collect(channels.jobs, turn, WIDENERS)
+        piece, _ = collect(channels.pieces, turn, WIDENERS)
     skip(channels.k, n)
 
 
@@ -43,18 +41,26 @@ def widen_tiles(channels: Channels, V: gl.constexpr, T: gl.constexpr) -> None:
 def _widen(source: Ring, target: Ring, n: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> None:
     WIDEN: gl.constexpr = _FROM_E4M3 if V.fp8 == "e4m3" else _FROM_E5M2
     KEYS: gl.constexpr = T.keys
-    ROWS: gl.constexpr = _BATCH // V.head_dim
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // V.head_dim, V.head_dim // 8], [WIDENERS, 1], [1, 0])
-    codes = acquire(source, n).reshape([KEYS, V.head_dim])
-    ahead = codes.slice(0, ROWS).load(layout)
-    tile, full = reserve(target, n)
-    halves = tile.reshape([KEYS, V.head_dim])
-    for first in gl.static_range(0, KEYS, ROWS):
+    WIDTH: gl.constexpr = source.tiles.shape[4]
+    ROWS: gl.constexpr = _BATCH // WIDTH
+    BATCHES: gl.constexpr = KEYS // ROWS  # in a slab
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [WIDENERS, 1], [1, 0])
+    acquire(source, n)
+    ahead = _batch(source, n, 0, ROWS).load(layout)
+    full = reserve(target, n)
+    for batch in gl.static_range(source.tiles.shape[0] * BATCHES):
         rows = ahead
-        if first + ROWS < KEYS:
-            ahead = codes.slice(first + ROWS, ROWS).load(layout)
-        halves.slice(first, ROWS).store(gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [rows], gl.float16, True, 4))
+        if batch + 1 < source.tiles.shape[0] * BATCHES:
+            ahead = _batch(source, n, batch + 1, ROWS).load(layout)
+        _batch(target, n, batch, ROWS).store(gl.inline_asm_elementwise(WIDEN, "=r,=r,r", [rows], gl.float16, True, 4))
     fence_async_shared()
-    barrier()
-    mbarrier.arrive(full)
+    announce(full)
     release(source, n)
+
+
+@gluon.jit
+def _batch(ring: Ring, n: gl.tensor, BATCH: gl.constexpr, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Rows are counted on from slab to slab."""
+    KEYS: gl.constexpr = ring.tiles.shape[3]
+    tile = tile_of(ring, n, BATCH * ROWS // KEYS).reshape([KEYS, ring.tiles.shape[4]])
+    return tile.slice(BATCH * ROWS % KEYS, ROWS)

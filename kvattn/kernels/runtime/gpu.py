@@ -19,6 +19,7 @@ class Gpu:
     processors: int
     shared_bytes: int  # the most that one program can have
     index: int = 0
+    bytes_per_second: float = 3e12  # that its memory gives a kernel
 
     @property
     def hopper(self) -> bool:
@@ -48,4 +49,7 @@ def find(device: torch.device) -> Gpu:
     if torch.version.hip:
         return Gpu("hip", card.gcnArchName.split(":")[0], card.multi_processor_count, 64 << 10, device.index)
     capability = card.major * 10 + card.minor
-    return Gpu("cuda", capability, card.multi_processor_count, card.shared_memory_per_block_optin, device.index)
+    rate = (
+        0.92 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8 or Gpu.bytes_per_second
+    )  # a clock in kHz, or 0
+    return Gpu("cuda", capability, card.multi_processor_count, card.shared_memory_per_block_optin, device.index, rate)

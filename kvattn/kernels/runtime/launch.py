@@ -13,7 +13,6 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
@@ -44,38 +43,6 @@ class Descriptor:
     """Marks an argument class as a TMA descriptor. Descriptors with equal `kind`s share a kernel."""
 
     kind: Hashable
-
-
-@triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Wait for the kernel before this one, then let the next one start its own launch.
-
-    From sm_90 on, every launch may begin before its predecessor ends (programmatic dependent
-    launch), so every kernel must call this before it touches what its predecessor may have written.
-    """
-    if OVERLAP:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
-
-
-@triton.jit
-def start_beside(OVERLAP: tl.constexpr) -> None:
-    """In place of `await_inputs`, if the kernel before has waited for all that this one reads, and writes none of it.
-
-    One program must still call `await_inputs` before it ends, so that the next kernel waits for both.
-    """
-    if OVERLAP:  # the fence empties this processor's L1 cache, which may be older than those inputs
-        tl.inline_asm_elementwise(
-            "fence.acq_rel.gpu; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
-        )
-
-
-@triton.jit
-def start_next(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start before this one has waited. Only a call's last kernel may: others are relied on."""
-    if OVERLAP:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> None:

@@ -30,7 +30,7 @@ class Variant:
     windowed: bool
     cuda: bool
     native_e4m3: bool
-    overlap: bool  # see `await_inputs`
+    overlap: bool  # see `overlap.py`
     block_size: int  # of a summary; 0 without summaries, as are the next two
     summary_rows: int
     summary_width: int
@@ -75,10 +75,10 @@ class Variant:
 class Tile:
     """What one program holds at a time. Kernels call it `T`.
 
-    Row `r` is token `r // heads` of query head `r % heads`. Those heads share a KV head, so one
-    load of keys serves them all.
+    Its rows go token by token, with `heads` for each: a KV head's group, or as much of it as a tile can hold.
     """
 
     rows: int
     heads: int
     keys: int
+    stages: int | None = None  # of its loop over keys, in place of the kernel's

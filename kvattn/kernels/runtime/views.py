@@ -6,9 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from kvattn.common import checks
 from kvattn.kernels.runtime.launch import Stride
 
 Pointer = Any  # a torch.Tensor on the host, a pointer inside a kernel
+_FP16, _FP32 = (tl.constexpr(checks.FLOATS.index(dtype)) for dtype in (torch.float16, torch.float32))
 
 
 class Rows(NamedTuple):
@@ -67,20 +69,15 @@ class Cache(NamedTuple):
     v: Pages
 
 
-class Bits(NamedTuple):
-    """A packed mask over all keys: token `t` may see key `j` if bit `starts[t] + j` is set."""
+class Sinks(NamedTuple):
+    """`[q_heads]` as bytes. One kernel reads any of the three float types, so no call casts them."""
 
-    data: Pointer  # uint8, least significant bit first
-    starts: Pointer  # int64 [tokens]
+    data: Pointer
+    kind: int  # the type's place in `checks.FLOATS`
 
-
-class Scoring(NamedTuple):
-    """What turns `q . k` into a score, beyond the compile-time soft cap."""
-
-    scale: float
-    slopes: Pointer | None  # float32 [q_heads]
-    mask: Matrix | None  # [tokens, new tokens]
-    bits: Bits | None = None
+    @classmethod
+    def of(cls, x: torch.Tensor | None) -> "Sinks | None":
+        return None if x is None else cls(x.view(torch.uint8), checks.FLOATS.index(x.dtype))
 
 
 class Result(NamedTuple):
@@ -88,7 +85,16 @@ class Result(NamedTuple):
 
     out: Rows
     lse: Pointer | None  # float32 [tokens, q_heads], contiguous
-    sinks: Pointer | None  # float32 [q_heads]
+    sinks: Sinks | None
+
+
+@triton.jit
+def load_sinks(sinks: Sinks, head: tl.tensor) -> tl.tensor:
+    half = tl.load(sinks.data.to(tl.pointer_type(tl.uint16)) + head, sinks.kind != _FP32, other=0)
+    whole = tl.load(sinks.data.to(tl.pointer_type(tl.float32)) + head, sinks.kind == _FP32, other=0.0)
+    from_bf16 = (half.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    from_fp16 = half.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.where(sinks.kind == _FP32, whole, tl.where(sinks.kind == _FP16, from_fp16, from_bf16))
 
 
 @triton.jit

@@ -6,14 +6,23 @@ import triton
 import triton.language as tl
 
 from kvattn.common import checks
-from kvattn.kernels.runtime.tuning import Policy
 from kvattn.kernels.runtime.views import Pointer
 from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import Budget, Request
+from kvattn.kernels.schedule.pieces import PIECE_ROWS
+from kvattn.kernels.schedule.policy import Policy
+from kvattn.kernels.tiles.visibility import Request, Rule
 
-AT_ONCE = tl.constexpr(256)  # requests read at a time
-MAX_ITEMS = tl.constexpr(1 << 30)
+AT_ONCE = tl.constexpr(256)  # requests, or anything else that the schedule lists, taken at a time
 _MAX_TOKENS = tl.constexpr(checks.MAX_TOKENS)
+
+
+class Budget(NamedTuple):
+    """`SummaryDecode`, with its defaults worked out."""
+
+    blocks: int
+    block_size: int
+    local_window: int
+    longest_dense: int
 
 
 class Batch(NamedTuple):
@@ -25,13 +34,9 @@ class Batch(NamedTuple):
     max_tokens: int
     max_query_len: int
     max_kv_len: int
-    left: int
-    right: int
-    has_mask: int
+    rule: Rule
     has_slots: int
     has_positions: int
-    spare_items: int  # how many items' partial results the scratch holds: twice the processors, or 0
-    first_spare: int
     table_rows: Pointer | None = None
     budget: Budget | None = None
     force_dense: Pointer | None = None  # bool; given with a budget, and read if the next is set
@@ -44,10 +49,9 @@ class Load(NamedTuple):
     request: Request
     broken: tl.tensor
     kind: tl.tensor
-    keys: tl.tensor  # that its pieces cover
-    first_granule: tl.tensor
-    granules: tl.tensor  # int64; 0 unless the decode kernel takes it
-    tiles: tl.tensor  # int64; 0 unless a prefill kernel takes it
+    short: tl.tensor  # the decode kernel takes it
+    keys: tl.tensor  # that its pieces of decode cover
+    pieces: tl.tensor  # of prefill, before any is split: int64, and 0 unless a prefill kernel takes it
 
 
 @triton.jit
@@ -61,7 +65,7 @@ def measure(batch: Batch, policy: Policy, index: tl.tensor) -> Load:
     broken = (kv_len < 0) | (kv_len > batch.max_kv_len) | (q_len > batch.max_query_len)
     kv_len = tl.where(broken, 0, kv_len)
 
-    short = ~broken & (q_len > 0) & (q_len <= policy.short_len)
+    short, long = ~broken & (q_len > 0) & (q_len <= policy.short_len), ~broken & (q_len > policy.short_len)
     kind, keys = tl.zeros_like(kv_len), kv_len
     if batch.budget is not None:
         forced = tl.load(batch.force_dense + index, inside & (batch.has_force_dense != 0), other=0) != 0
@@ -69,20 +73,18 @@ def measure(batch: Batch, policy: Policy, index: tl.tensor) -> Load:
         kind = tl.where(short & (q_len == 1) & ~forced, kind, records.DENSE)
         size = batch.budget.block_size
         if policy.scoring:  # every block but the last, which may be unfinished
-            keys, short = (kv_len - 1) // size * size, kind == records.SPARSE
+            keys, short, long = (kv_len - 1) // size * size, kind == records.SPARSE, q_len < 0
         else:
             keys = tl.where(kind == records.SPARSE, (batch.budget.blocks - 1) * size + (kv_len - 1) % size + 1, kv_len)
 
-    first = tl.maximum(keys - q_len - batch.left, 0) // policy.granule
-    granules = tl.maximum(tl.cdiv(keys, policy.granule) - first, 1)  # with no keys, the zeros must still be written
-    granules = tl.where(short, granules, 0)
-    tiles = tl.where(~broken & (q_len > policy.short_len), tl.cdiv(q_len, policy.item_tokens), 0)
+    row_tiles = tl.cdiv(q_len.to(tl.int64) * (policy.q_heads // policy.kv_heads), PIECE_ROWS)
     row = index if batch.table_rows is None else tl.load(batch.table_rows + index, inside, other=0)
-    request = Request(row, begin, q_len, kv_len)
-    return Load(request, broken, kind, keys, first, granules.to(tl.int64), tiles.to(tl.int64))
+    pieces = tl.where(long, row_tiles * policy.kv_heads, 0)
+    return Load(Request(row, begin, q_len, kv_len), broken, kind, short, keys, pieces)
 
 
 @triton.jit
-def reach_of(request: Request, batch: Batch) -> tl.tensor:
-    """How many keys its queries see between them."""
-    return tl.minimum(request.kv_len, request.q_len + batch.left)
+def run_on(total: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Lay `counts` end to end after `total`. Return where each starts, and the new total."""
+    counts = counts.to(total.dtype)
+    return total + tl.cumsum(counts, 0) - counts, total + tl.sum(counts, 0)

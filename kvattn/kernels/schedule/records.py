@@ -1,12 +1,7 @@
-"""The layout of a schedule: one int32 tensor that `schedule.py` fills and every other kernel reads.
+"""The schedule: one int32 tensor that `deal.py` fills and every other kernel reads.
 
-After a header come three tables of eight-word records. Each record begins with a `Request`:
-
-- live: the requests that have new tokens, in order, each with the partial results it needs merged, and its kind.
-- long: the requests for the prefill kernel, costliest first, each with its first work item, the number of ranges
-  that its keys are split into, its section (see `find_item`) and its first spare row of `Parts`.
-- pieces: the decode kernel's work, each a range of one request's keys. For a sparse request those are
-  the keys it will pick, and `kv_len` is their number. In a schedule for scoring, it is the request's place in `live`.
+After a header come four tables. Each kind of record is a named tuple with one word for each field, and has one writer
+and one reader, here.
 """
 
 from typing import NamedTuple
@@ -15,69 +10,102 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.views import Pointer
-
-HEADER_WORDS = tl.constexpr(16)
-RECORD_WORDS = tl.constexpr(8)
+from kvattn.kernels.tiles.visibility import Request, Rule
 
 # Words of the header.
 TOKENS = tl.constexpr(0)
-LIVE_COUNT = tl.constexpr(1)
-LONG_COUNT = tl.constexpr(2)
-ITEM_COUNT = tl.constexpr(3)
-LEFT = tl.constexpr(4)  # the row at position p sees keys p - left to p + right
-RIGHT = tl.constexpr(5)
-HAS_MASK = tl.constexpr(6)
-HAS_SLOTS = tl.constexpr(7)
-HAS_POSITIONS = tl.constexpr(8)
-BROKEN = tl.constexpr(9)  # query_start makes no sense, so there is no work and the output is NaN
-LONGEST_SHORT = tl.constexpr(10)  # the longest query that the decode kernel has
-TICKET = tl.constexpr(11)  # a persistent kernel's next item; 0 between launches
-SPLIT_END = tl.constexpr(12)  # no long request from this one on is split
-PROGRAMS = tl.constexpr(13)  # the most programs of a persistent kernel that take items; the rest make way for decode
-
-# The tables.
-LIVE = tl.constexpr(0)
-LONG = tl.constexpr(1)
-PIECES = tl.constexpr(2)
+BROKEN = tl.constexpr(1)  # query_start makes no sense, so there is no work and the output is NaN
+LONGEST = tl.constexpr(2)  # query; more than any can be, if some request's lengths make no sense
+RULE = tl.constexpr(3)  # and the next two
+HAS_SLOTS, HAS_POSITIONS = tl.constexpr(6), tl.constexpr(7)
+LIVE_COUNT, LONG_COUNT, TOKEN_COUNT = tl.constexpr(8), tl.constexpr(9), tl.constexpr(10)  # the last: to be merged
+MOST_PARTS = tl.constexpr(11)  # of any one token
+CHAINS = tl.constexpr(12)  # of decode's pieces. Chain `c` begins with piece `c`, so one load finds it.
+LONG_PIECES = tl.constexpr(13)
+PROGRAMS = tl.constexpr(14)  # of a persistent prefill kernel that take pieces; the rest make way for decode
+TICKET = tl.constexpr(15)  # that kernel's next piece; 0 between launches
+KEYS_NEEDED, KEYS_READ = tl.constexpr(16), tl.constexpr(18)  # int64, as `PlanStats` has them
+GROUPS = tl.constexpr(20)  # of requests that read a range together
+HEADER_WORDS = tl.constexpr(32)
 
 # The kinds of request, for summary decode.
 DENSE = tl.constexpr(0)
 SHORT = tl.constexpr(1)  # dense, unless the caller selects its blocks
 SPARSE = tl.constexpr(2)
 
-NONE = tl.constexpr(-1)  # as a part, a next piece, or the part count of a request whose lengths make no sense
+NONE = tl.constexpr(-1)
 
 
 class Schedule(NamedTuple):
     data: Pointer
-    capacity: int  # records in each of the first two tables
+    capacity: int  # records in each of the tables of `Live` and `Long`
+    tokens_at: int  # the word at which the table of `Token` starts
 
 
-class Budget(NamedTuple):
-    """`SummaryDecode`, with its defaults worked out."""
-
-    blocks: int
-    block_size: int
-    local_window: int
-    longest_dense: int
-
-
-class Request(NamedTuple):
-    index: tl.tensor  # its row of the block table
-    first_token: tl.tensor
-    q_len: tl.tensor
-    kv_len: tl.tensor
-
-
-class Item(NamedTuple):
-    """Prefill work: some consecutive new tokens of one request, for a pack of query heads and a range of keys."""
+class Live(NamedTuple):
+    """A request that has new tokens. They are listed in order."""
 
     request: Request
-    start: tl.tensor  # among the request's new tokens
-    pack: tl.tensor
-    split: tl.tensor  # which range, of `splits`
-    splits: tl.tensor
-    part: tl.tensor  # as `part_starts` takes it; NONE if there is one range
+    broken: tl.tensor  # its lengths make no sense, so it stores nothing and its rows are NaN
+    kind: tl.tensor  # DENSE, SHORT or SPARSE
+    first_part: tl.tensor
+    parts: tl.tensor  # of each row; 0 if one piece finishes it
+
+
+class Long(NamedTuple):
+    """A request for the prefill kernel. Its pieces are too many to list, so they are numbered: see `pieces.py`."""
+
+    request: Request
+    first_piece: tl.tensor
+    splits: tl.tensor  # of each tile of rows, by ranges of keys
+    kv_heads: tl.tensor  # that are attended at one time, since their keys fit in L2 together
+    first_part: tl.tensor
+
+
+class Piece(NamedTuple):
+    """The unit of work: a tile of rows, over a range of keys.
+
+    The rows are a request's, or else `shared`: then `request` is the row of the block table that they all agree with,
+    and its new tokens are records of `Token`. A sparse request has only the keys that it will pick.
+    """
+
+    request: Request
+    start: tl.tensor  # the new token of the first row
+    skip: tl.tensor  # that token's rows which an earlier tile has
+    begin: tl.tensor
+    end: tl.tensor
+    part: tl.tensor  # NONE if this finishes its rows. If `shared`, it counts from each token's own.
+    parts: tl.tensor  # of each row
+    shared: tl.tensor
+    tall: tl.tensor  # the decode kernel takes it in its tall tile
+    rank: tl.tensor  # the request's place among the live
+    following: tl.tensor  # the next piece in its chain, or NONE
+
+
+class Token(NamedTuple):
+    """A token that is in parts. Those to be merged come first, and then again as the members of each group."""
+
+    request: Request
+    new: tl.tensor  # its place among its request's new tokens
+    part: tl.tensor  # its first; as a member, the first that its group leaves
+    parts: tl.tensor
+
+
+def words_in(kind: type) -> tl.constexpr:
+    """A record's size."""
+    return word_of(kind, None)
+
+
+def word_of(kind: type, field: str | None) -> tl.constexpr:
+    """Where a field is in its record."""
+    own: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    fields = [name for outer in own for name in (Request._fields if outer == "request" else (outer,))]
+    return tl.constexpr(len(fields) if field is None else fields.index(field))
+
+
+LIVE_WORDS, LONG_WORDS, PIECE_WORDS, TOKEN_WORDS = map(words_in, (Live, Long, Piece, Token))
+_REQUEST_WORDS, _RULE_WORDS = words_in(Request), words_in(Rule)
+_FIRST_TOKEN, _FIRST_PIECE = word_of(Live, "first_token"), word_of(Long, "first_piece")
 
 
 @triton.jit
@@ -86,68 +114,122 @@ def header(schedule: Schedule, WORD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def record(schedule: Schedule, TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    return schedule.data + HEADER_WORDS + (TABLE * schedule.capacity + index) * RECORD_WORDS
+def read_rule(schedule: Schedule) -> Rule:
+    return Rule(*load_words(schedule.data + RULE, _RULE_WORDS, None))
 
 
 @triton.jit
-def read_request(at: tl.tensor) -> Request:
-    return Request(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+def write_rule(schedule: Schedule, rule: Rule) -> None:
+    store_words(schedule.data + RULE, rule, None)
 
 
 @triton.jit
-def read_details(at: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7)
+def read_live(schedule: Schedule, index: tl.tensor) -> Live:
+    return Live(*nest(load_words(_live_at(schedule, index), LIVE_WORDS, None)))
 
 
 @triton.jit
-def write_record(at: tl.tensor, request: Request, details: tl.tuple, live: tl.tensor) -> None:
-    for word in tl.static_range(4):
-        tl.store(at + word, request[word], live)
-        tl.store(at + 4 + word, details[word], live)
+def write_live(schedule: Schedule, index: tl.tensor, record: Live, wanted: tl.tensor) -> None:
+    store_words(_live_at(schedule, index), flatten(record), wanted)
 
 
 @triton.jit
-def search(
-    schedule: Schedule, TABLE: tl.constexpr, WORD: tl.constexpr, count: tl.tensor, value: tl.tensor
-) -> tl.tensor:
-    """The last of a table's `count` records whose `WORD` is at most `value`."""
-    low = count * 0
-    while count - low > 1:
-        middle = (low + count) >> 1
-        reached = tl.load(record(schedule, TABLE, middle) + WORD) <= value
-        low = tl.where(reached, middle, low)
-        count = tl.where(reached, count, middle)
-    return record(schedule, TABLE, low)
+def find_live(schedule: Schedule, token: tl.tensor) -> Live:
+    return read_live(
+        schedule, search(_live_at(schedule, 0) + _FIRST_TOKEN, LIVE_WORDS, header(schedule, LIVE_COUNT), token)
+    )
 
 
 @triton.jit
-def find_item(schedule: Schedule, number: tl.tensor, PACKS: tl.constexpr, ITEM_TOKENS: tl.constexpr) -> Item:
-    """A request's items go by sections of heads whose keys fit in L2, and there from its last token back.
-
-    Under a causal rule that is costliest first, so the launch ends on small items.
-    """
-    at = search(schedule, LONG, 4, header(schedule, LONG_COUNT), number)
-    request = read_request(at)
-    first_item, splits, section, first_part = read_details(at)
-    number, split, part = number - first_item, 0, NONE
-    if splits > 1:
-        number, split = number // splits, number % splits
-        part = first_part + split
-    tiles = tl.cdiv(request.q_len, ITEM_TOKENS)
-    first_pack = number // (section * tiles) * section
-    number -= first_pack * tiles
-    width = tl.minimum(section, PACKS - first_pack)
-    return Item(request, (tiles - 1 - number // width) * ITEM_TOKENS, first_pack + number % width, split, splits, part)
+def find_long(schedule: Schedule, piece: tl.tensor) -> Long:
+    index = search(_long_at(schedule, 0) + _FIRST_PIECE, LONG_WORDS, header(schedule, LONG_COUNT), piece)
+    return Long(*nest(load_words(_long_at(schedule, index), LONG_WORDS, None)))
 
 
 @triton.jit
-def split_keys(item: Item, low: tl.tensor, high: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The item's share of the keys from `low` to `high`, cut between tiles. The schedule leaves no share empty."""
-    if item.splits > 1:
-        first = low // TILE
-        tiles = tl.cdiv(high, TILE) - first
-        each, spare = tiles // item.splits, tiles % item.splits
-        begin = first + item.split * each + tl.minimum(item.split, spare)
-        low, high = tl.maximum(low, begin * TILE), tl.minimum(high, (begin + each + (item.split < spare)) * TILE)
-    return low, high
+def write_long(schedule: Schedule, index: tl.tensor, record: Long, wanted: tl.tensor) -> None:
+    store_words(_long_at(schedule, index), flatten(record), wanted)
+
+
+@triton.jit
+def read_piece(schedule: Schedule, index: tl.tensor) -> Piece:
+    return Piece(*nest(load_words(_piece_at(schedule, index), PIECE_WORDS, None)))
+
+
+@triton.jit
+def write_piece(schedule: Schedule, index: tl.tensor, record: Piece, wanted: tl.tensor) -> None:
+    store_words(_piece_at(schedule, index), flatten(record), wanted)
+
+
+@triton.jit
+def read_token(schedule: Schedule, index: tl.tensor, wanted: tl.tensor) -> Token:
+    return Token(*nest(load_words(_token_at(schedule, index), TOKEN_WORDS, wanted)))
+
+
+@triton.jit
+def write_token(schedule: Schedule, index: tl.tensor, record: Token, wanted: tl.tensor) -> None:
+    store_words(_token_at(schedule, index), flatten(record), wanted)
+
+
+@triton.jit
+def _live_at(schedule: Schedule, index: tl.tensor) -> tl.tensor:
+    return schedule.data + (HEADER_WORDS + index * LIVE_WORDS)
+
+
+@triton.jit
+def _long_at(schedule: Schedule, index: tl.tensor) -> tl.tensor:
+    return _live_at(schedule, schedule.capacity) + index * LONG_WORDS
+
+
+@triton.jit
+def _piece_at(schedule: Schedule, index: tl.tensor) -> tl.tensor:
+    return _long_at(schedule, schedule.capacity) + index * PIECE_WORDS
+
+
+@triton.jit
+def _token_at(schedule: Schedule, index: tl.tensor) -> tl.tensor:
+    return schedule.data + (schedule.tokens_at + index * TOKEN_WORDS)
+
+
+@triton.jit
+def load_words(at: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor) -> tl.tuple:
+    """Zeros where not `wanted`, which may be None for everywhere. The compiler drops the loads of unused fields."""
+    words = ()
+    for word in tl.static_range(COUNT):
+        words = words + (tl.load(at + word) if wanted is None else tl.load(at + word, wanted, other=0),)  # type: ignore[assignment]
+    return words
+
+
+@triton.jit
+def store_words(at: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
+    for word in tl.static_range(len(words)):
+        tl.store(at + word, words[word], wanted)
+
+
+@triton.jit
+def flatten(record: tl.tuple) -> tl.tuple:
+    """The words of a record that begins with a `Request`."""
+    words = (record[0][0], record[0][1], record[0][2], record[0][3])
+    for field in tl.static_range(1, len(record)):
+        words = words + (record[field],)  # type: ignore[assignment]
+    return words
+
+
+@triton.jit
+def nest(words: tl.tuple) -> tl.tuple:
+    """The fields of such a record."""
+    fields = (Request(words[0], words[1], words[2], words[3]),)
+    for word in tl.static_range(_REQUEST_WORDS, len(words)):
+        fields = fields + (words[word],)  # type: ignore[assignment]
+    return fields
+
+
+@triton.jit
+def search(first: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """For each `value`, the last of `count` ascending words that is at most it."""
+    low = value * 0
+    while count > 1:
+        half = count >> 1
+        low = tl.where(tl.load(first + (low + half) * STRIDE) <= value, low + half, low)
+        count -= half
+    return low

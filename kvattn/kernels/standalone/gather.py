@@ -9,7 +9,8 @@ import triton.language as tl
 
 from kvattn.common.checks import is_aligned
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, Stride, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, Stride, launch
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Pointer
 
 _TILE_BYTES = 8 << 10

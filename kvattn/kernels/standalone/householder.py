@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, launch
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Pointer, Rows, load_rows, row_starts
 
 _LARGEST_CHUNK = 96 << 10  # bytes of k, w1 and w2: more would not fit in registers

@@ -6,13 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kvattn.kernels.merge import combine
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, Stride, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, Stride, launch
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Pointer
 from kvattn.kernels.tiles import softmax
-from kvattn.kernels.tiles.attention import State, empty_state
-from kvattn.kernels.tiles.softmax import LN_2, NEVER
+from kvattn.kernels.tiles.softmax import LN_2, NEVER, State, combine, empty_state
 
 _ROWS = tl.constexpr(8)
 _CHANNELS = tl.constexpr(128)

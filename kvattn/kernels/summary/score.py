@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import await_inputs, launch
-from kvattn.kernels.runtime.tuning import Scorer
+from kvattn.kernels.runtime.launch import launch
+from kvattn.kernels.runtime.overlap import await_inputs, read_early
+from kvattn.kernels.runtime.tuning import ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix, Rows, load_rows, matrix_row, row_starts
-from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import NONE, Schedule, read_details, read_request, record
+from kvattn.kernels.schedule import pieces, records
+from kvattn.kernels.schedule.records import Schedule, header, read_piece
 from kvattn.kernels.summary.views import TILE, Scores, Summaries, part_mass, plane_start, scatter, summary_starts
 from kvattn.kernels.tiles import fp8, softmax
 from kvattn.kernels.tiles.attention import Inputs
@@ -30,12 +31,12 @@ class _Probe(NamedTuple):
 
 
 def score(
-    gpu: Gpu, v: Variant, scorer: Scorer, inputs: Inputs, work: Schedule, summaries: Summaries, scores: Scores
+    gpu: Gpu, v: Variant, settings: ScoreSettings, inputs: Inputs, work: Schedule, summaries: Summaries, scores: Scores
 ) -> None:
     """`work` is a schedule whose pieces are ranges of keys to score."""
-    grid = (v.kv_heads * -(-v.group // scorer.shape.heads), scorer.policy.workers, 1)
+    grid = (v.kv_heads * -(-v.group // settings.shape.heads), settings.workers, 1)
     arguments = inputs.q, inputs.table, inputs.scoring.scale, work, summaries, scores
-    launch(_score, gpu, grid, scorer.options, *arguments, v, scorer.shape)
+    launch(_score, gpu, grid, settings.options, *arguments, v, settings.shape)
 
 
 @triton.jit
@@ -49,20 +50,19 @@ def _score(
     V: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """The schedule for attention was filled after `work`, so `work` can be read before the wait."""
     HEADS: tl.constexpr = S.heads
     PACKS: tl.constexpr = (V.group + S.heads - 1) // S.heads
     kv_head, first_member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads
     member = first_member + tl.arange(0, S.heads)
-    piece = tl.program_id(1)
-    while piece != NONE:
-        at = record(work, records.PIECES, piece)
-        request = read_request(at)
-        begin, end, part, piece = read_details(at)
-        row, pages = request.kv_len, matrix_row(table, request.index)
-        first_tile, end = begin // (V.block_size * TILE), end // V.block_size
+    read_early(V.overlap)
+    chains, chain, number = header(work, records.CHAINS), tl.program_id(1), tl.program_id(1)
+    while chain < chains:
+        piece = read_piece(work, number)
+        chain, number = pieces.advance(piece, chain)
+        request, row, pages = piece.request, piece.rank, matrix_row(table, piece.request.index)
+        first_tile, end = piece.begin // (V.block_size * TILE), piece.end // V.block_size
         await_inputs(V.overlap)
-        if (request.q_len > 0) & (request.first_token < q.tokens) & (row < scores.rows):
+        if (request.first_token < q.tokens) & (row < scores.rows):
             probe = _load_probe(q, request.first_token, kv_head * V.group + first_member, scale, V, S)
             planes, live = plane_start(scores, row, kv_head, member, V)[None, :], member < V.group
             mass = softmax.no_mass([TILE, HEADS])
@@ -73,7 +73,8 @@ def _score(
                 masses = tl.where(block < end, masses, NEVER)
                 scatter(planes + block, masses, live[None, :], V)
                 mass = softmax.add_mass(mass, masses)
-            tl.store(part_mass(scores, part, kv_head * V.group + member, V), softmax.log_mass(mass), live)
+            tl.store(part_mass(scores, piece.part, kv_head * V.group + member, V), softmax.log_mass(mass), live)
+    await_inputs(V.overlap)
 
 
 @triton.jit

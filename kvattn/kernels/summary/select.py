@@ -10,15 +10,18 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, Stride, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, Stride, launch
+from kvattn.kernels.runtime.overlap import await_inputs, read_early
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Matrix, Pointer, matrix_row
+from kvattn.kernels.runtime.views import Matrix, Pointer, Sinks, load_sinks, matrix_row
 from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import NONE, Budget, Request, Schedule, header, read_details, read_request, record
+from kvattn.kernels.schedule.batch import Budget
+from kvattn.kernels.schedule.records import NONE, Schedule, header, read_live
 from kvattn.kernels.summary.views import TILE, Scores, part_mass, plane_start, scatter
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.picks import OUTGROWN, Picks, picks_start
 from kvattn.kernels.tiles.softmax import LN_2, NEVER
+from kvattn.kernels.tiles.visibility import Request
 
 # Blocks in registers at a time. Lengths are on the device, so the kernel has both sizes and chooses there.
 _SMALL, _LARGE = tl.constexpr(2048), tl.constexpr(8192)
@@ -74,7 +77,7 @@ def select(
     budget: Budget,
     scores: Scores,
     picks: Picks,
-    sinks: Pointer | None,
+    sinks: Sinks | None,
     given: Given | None,
     report: Report | None,
 ) -> None:
@@ -90,16 +93,16 @@ def _select(
     budget: Budget,
     scores: Scores,
     picks: Picks,
-    sinks: tl.tensor,
+    sinks: Sinks,
     given: Given,
     report: Report,
     V: tl.constexpr,
 ) -> None:
     kv_head, row = tl.program_id(0), tl.program_id(1)
-    at = record(work, records.LIVE, row)
-    request, live = read_request(at), row < header(work, records.LIVE_COUNT)
-    first_part, parts, kind, _ = read_details(at)
-    await_inputs(V.overlap)  # only now: the schedule for attention was filled after `work`, and waited for it
+    read_early(V.overlap)
+    request, _, kind, first_part, parts = read_live(work, row)
+    live = row < header(work, records.LIVE_COUNT)
+    await_inputs(V.overlap)
     if not live:
         return
 
@@ -131,14 +134,14 @@ def _select(
 
 @triton.jit
 def _whole_masses(
-    scores: Scores, first_part: tl.tensor, parts: tl.tensor, kv_head: tl.tensor, sinks: tl.tensor, V: tl.constexpr
+    scores: Scores, first_part: tl.tensor, parts: tl.tensor, kv_head: tl.tensor, sinks: Sinks, V: tl.constexpr
 ) -> tl.tensor:
     """The log2 of the mass of each query head in the group, from those of the pieces that were scored."""
     GROUP: tl.constexpr = triton.next_power_of_2(V.group)
     head = kv_head * V.group + tl.minimum(tl.arange(0, GROUP), V.group - 1)[None, :]
     part, mass = tl.arange(0, 32)[:, None], softmax.no_mass([32, GROUP])
     if sinks is not None:
-        mass = softmax.add_mass(mass, tl.where(part == 0, tl.load(sinks + head) / LN_2, NEVER))
+        mass = softmax.add_mass(mass, tl.where(part == 0, load_sinks(sinks, head) / LN_2, NEVER))
     start = 0
     while start < parts:  # a `for` would be unrolled, and this nearly always runs once
         at = part_mass(scores, first_part + start + part, head, V)

@@ -11,17 +11,16 @@ from kvattn.kernels.runtime.views import (
     Pages,
     Result,
     Rows,
-    Scoring,
     load_rows,
     matrix_row,
     row_starts,
     slot_starts,
     store_rows,
 )
-from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import Request, Schedule, header
-from kvattn.kernels.tiles import fp8, softmax
-from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
+from kvattn.kernels.tiles import fp8, scores, softmax, visibility
+from kvattn.kernels.tiles.scores import Scoring
+from kvattn.kernels.tiles.softmax import State
+from kvattn.kernels.tiles.visibility import Masks, Sight
 
 
 class Inputs(NamedTuple):
@@ -31,70 +30,38 @@ class Inputs(NamedTuple):
     cache: Cache
     table: Matrix
     scoring: Scoring
-    schedule: Schedule
+    masks: Masks
 
 
 class Query(NamedTuple):
-    """A tile of query rows. The fields up to `last_key` have one entry for each row."""
+    """A tile of query rows."""
 
     q: tl.tensor
-    token: tl.tensor
-    head: tl.tensor
-    live: tl.tensor
+    head: tl.tensor  # one for each row, as is the scale
     scale: tl.tensor
-    position: tl.tensor
-    first_key: tl.tensor
-    last_key: tl.tensor
-    request: Request
     kv_head: tl.tensor
-    first_owned: tl.tensor  # keys before this are left of every window, and may hold anything
-
-
-class State(NamedTuple):
-    """Attention so far: the weighted values `[rows, dim]`, and the softmax's state.
-
-    From `start_state` to `settle`, `total` is `[rows, columns]`, still to be added up.
-    """
-
-    weighted: tl.tensor
-    offset: tl.tensor
-    total: tl.tensor
+    sight: Sight
 
 
 @triton.jit
-def load_query(
-    inputs: Inputs, request: Request, start: tl.tensor, first_head: tl.tensor, V: tl.constexpr, T: tl.constexpr
-) -> Query:
-    """The request's new tokens from `start`, for `T.heads` query heads from `first_head`."""
-    row = tl.arange(0, T.rows)
-    new = start + row // T.heads
-    token, head, kv_head = request.first_token + new, first_head + row % T.heads, first_head // V.group
-    live = (new < request.q_len) & (token < inputs.q.tokens) & (head < (kv_head + 1) * V.group)
-    head = tl.minimum(head, V.q_heads - 1)
-    q = load_rows(row_starts(inputs.q, token, head), live, V.head_dim, V.head_width)
-
-    scale = tl.full([T.rows], inputs.scoring.scale, tl.float32)
+def load_query(inputs: Inputs, sight: Sight, head: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> Query:
+    q = load_rows(row_starts(inputs.q, sight.token, head), sight.live, V.head_dim, V.head_width)
+    scale = tl.full(head.shape, inputs.scoring.scale, tl.float32)
     if V.fp8 is not None:
         scale *= fp8.scale_of(inputs.cache.k, kv_head)
         if q.dtype == tl.bfloat16:
             q, size = fp8.fit_queries(q)
             scale *= size
-
-    prefix, left = request.kv_len - request.q_len, header(inputs.schedule, records.LEFT)
-    position = prefix + new
-    last_key = tl.minimum(position + header(inputs.schedule, records.RIGHT), request.kv_len - 1)
-    return Query(q, token, head, live, scale, position, position - left, last_key, request, kv_head, prefix - left)
-
-
-@triton.jit
-def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
-    return State(tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32))
+    return Query(q, head, scale, kv_head, sight)
 
 
 @triton.jit
 def start_state(V: tl.constexpr, T: tl.constexpr) -> State:
-    """A low tile's keys are spread over the warps. With a total for each key, they need not meet to add."""
-    weighted, offset, _ = empty_state(T.rows, V.value_width)
+    """Until `settle`, the total is `[rows, columns]`, still to be added up.
+
+    A low tile's keys are spread over the warps. With a total for each key, they need not meet to add.
+    """
+    weighted, offset, _ = softmax.empty_state(T.rows, V.value_width)
     return State(weighted, offset, tl.full([T.rows, T.keys if T.rows == 16 else 1], 0, tl.float32))
 
 
@@ -105,14 +72,14 @@ def _find_pages(
     """The page of each key; -1 for a key from `end` on, or one that the request does not own."""
     owned = keys < end
     if EDGE and V.windowed:
-        owned &= keys >= query.first_owned
+        owned &= keys >= visibility.first_owned(query.sight.rule, query.sight.request)
     column = (keys.to(tl.uint32) // V.page_size).to(tl.int32)
-    return tl.load(matrix_row(inputs.table, query.request.index) + column, owned, other=-1)
+    return tl.load(matrix_row(inputs.table, query.sight.request.index) + column, owned, other=-1)
 
 
 @triton.jit
-def find_rows(keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The row of each key in its page, for a tile that starts on a multiple of its size."""
+def page_rows(keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The row of each key in its page, for a tile that starts on a multiple of its size or of a page's."""
     SIZE: tl.constexpr = keys.shape[0]
     return (tl.arange(0, SIZE) if SIZE % V.page_size == 0 else keys).to(tl.uint32) % V.page_size
 
@@ -128,11 +95,11 @@ def attend_range(
     T: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> State:
-    """Attend to the request's keys from `begin`, a multiple of the tile, to `end`."""
-    for start in range(begin, end, T.keys):
+    """Attend to the request's keys from `begin`, which `page_rows` must allow, to `end`."""
+    for start in tl.range(begin, end, T.keys, num_stages=T.stages):
         keys = start + tl.arange(0, T.keys)
         pages = _find_pages(query, inputs, keys, end, V, EDGE)
-        state = attend_tile(state, query, inputs, keys, pages, find_rows(keys, V), V, EDGE)
+        state = attend_tile(state, query, inputs, keys, pages, page_rows(keys, V), V, EDGE)
     return state
 
 
@@ -161,11 +128,12 @@ def attend_tile(
     else:
         v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)
 
-    scores = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs.scoring, keys, V)
+    logits = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs, keys[None, :], V)
     if EDGE:
-        scores = tl.where(_visible(query, inputs, keys, V), scores, NEVER)
-    slope, base, fade, offset = softmax.advance(tl.max(scores, 1), _unit(query, inputs.scoring, V), state.offset)
-    weights = tl.exp2(scores * slope[:, None] - base[:, None])
+        logits = visibility.hide(logits, query.sight, inputs.masks, 0, keys[None, :], V)
+    unit = scores.unit(query.scale, inputs.scoring, V)
+    slope, base, fade, offset = softmax.advance(tl.max(logits, 1), unit, state.offset)
+    weights = tl.exp2(logits * slope[:, None] - base[:, None])
     total = state.total * fade[:, None] + (weights if state.total.shape[1] > 1 else tl.sum(weights, 1)[:, None])
     if PAIRED:
         values = fp8.add_product(state.weighted, fade, weights.to(tl.float16), v, V)
@@ -180,7 +148,8 @@ def settle(state: State, query: Query, inputs: Inputs, V: tl.constexpr) -> State
     values = state.weighted
     if V.fp8 is not None:
         values *= fp8.scale_of(inputs.cache.v, query.kv_head)
-    return State(values, softmax.settle(state.offset, _unit(query, inputs.scoring, V)), tl.sum(state.total, 1))
+    offset = softmax.settle(state.offset, scores.unit(query.scale, inputs.scoring, V))
+    return State(values, offset, tl.sum(state.total, 1))
 
 
 @triton.jit
@@ -219,41 +188,9 @@ def _load_tile(
 
 
 @triton.jit
-def _score(products: tl.tensor, query: Query, scoring: Scoring, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Scores in units of `_unit`."""
-    scale = query.scale[:, None]
-    if V.soft_cap is not None:
-        products = softmax.cap_scores(products, scale, V.soft_cap, V.fp32)
-        scale = V.soft_cap
-    if scoring.slopes is not None:
-        distance = (keys[None, :] - query.position[:, None]).to(tl.float32)
-        products = products * scale + tl.load(scoring.slopes + query.head)[:, None] * distance
+def _score(products: tl.tensor, query: Query, inputs: Inputs, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    products = scores.cap(products, query.scale[:, None], V)
+    if inputs.scoring.slopes is not None:
+        distance = visibility.key_positions(query.sight, inputs.masks, keys) - query.sight.position[:, None]
+        products = scores.add_bias(products, query.scale[:, None], inputs.scoring, query.head, distance, V)
     return products
-
-
-@triton.jit
-def _unit(query: Query, scoring: Scoring, V: tl.constexpr) -> tl.tensor:
-    if scoring.slopes is not None:
-        unit = tl.full(query.scale.shape, LOG2_E, tl.float32)
-    elif V.soft_cap is not None:
-        unit = tl.full(query.scale.shape, V.soft_cap * LOG2_E, tl.float32)
-    else:
-        unit = query.scale * LOG2_E
-    return unit
-
-
-@triton.jit
-def _visible(query: Query, inputs: Inputs, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    visible = keys[None, :] <= query.last_key[:, None]
-    if V.windowed:
-        visible &= keys[None, :] >= query.first_key[:, None]
-    if inputs.scoring.mask is not None:
-        new = keys - (query.request.kv_len - query.request.q_len)
-        ruled = query.live[:, None] & ((new >= 0) & (header(inputs.schedule, records.HAS_MASK) != 0))[None, :]
-        rows = matrix_row(inputs.scoring.mask, query.token)
-        visible &= tl.load(rows[:, None] + new[None, :], ruled & visible, other=1) != 0
-    if inputs.scoring.bits is not None:
-        bit = tl.load(inputs.scoring.bits.starts + query.token, query.live, other=0)[:, None] + keys[None, :]
-        byte = tl.load(inputs.scoring.bits.data + (bit >> 3), query.live[:, None] & visible, other=0)
-        visible &= (byte >> (bit & 7).to(tl.uint8)) & 1 != 0
-    return visible

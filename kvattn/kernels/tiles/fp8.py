@@ -22,7 +22,12 @@ def row_sizes(rows: tl.tensor) -> tl.tensor:
 def fit_queries(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Keys widen to float16, so bring each bfloat16 row into its range. Return the rows and their divisors."""
     size = row_sizes(q.to(tl.float32))
-    return (q.to(tl.float32) * (1.0 / size)[:, None]).to(tl.float16), size
+    return divide_queries(q, size), size
+
+
+@triton.jit
+def divide_queries(q: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return (q.to(tl.float32) * (1.0 / size)[:, None]).to(tl.float16)
 
 
 @triton.jit

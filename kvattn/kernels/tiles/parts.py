@@ -1,4 +1,4 @@
-"""Scratch for partial results, which attention kernels leave for `merge` when they split a request's keys."""
+"""Scratch for parts: the partial results that pieces leave for `merge` when they share a row's keys."""
 
 from typing import NamedTuple
 
@@ -8,45 +8,45 @@ import triton.language as tl
 
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pointer, store_rows
-from kvattn.kernels.tiles.attention import Query, State
+from kvattn.kernels.tiles.softmax import State
 
 
 class Parts(NamedTuple):
-    """Rows of `State`. The decode kernel's come first, as `[new tokens, q_heads, parts]`.
+    """Rows of `State`. Each request that is in parts has a run of them, `[new tokens, q_heads, its parts]`.
 
-    The spare rows after them are for long queries: `[new tokens, q_heads, splits]` for each one that is split.
     The offset and the total stay apart, because their sum in an LSE would lose the total under large scores.
     """
 
     data: Pointer  # float32: every row's values, then every row's offset and total
     rows: int
-    parts: int
-    first_spare: int
     aligned: bool
 
     @classmethod
-    def allocate(cls, parts: int, tokens: int, spare: int, v: Variant, device: torch.device) -> "Parts":
-        first_spare = parts * tokens * v.q_heads
-        rows = max(first_spare + spare, 1)
-        data = torch.empty(rows * (v.value_width + 2), dtype=torch.float32, device=device)
-        return cls(data, rows, parts, first_spare, True)
+    def allocate(cls, rows: int, v: Variant, device: torch.device) -> "Parts":
+        return cls(torch.empty(max(rows, 1) * (v.value_width + 2), dtype=torch.float32, device=device), rows, True)
 
 
 @triton.jit
-def part_starts(
-    parts: Parts, part: tl.tensor, stride: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a partial result's values are, and where its offset is. Its total follows the offset.
+def part_row(first: tl.tensor, parts: tl.tensor, new: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`first` is the row of the same part for the first new token and head."""
+    return first + (new * V.q_heads + head) * parts
 
-    `part` is its row for the first new token and head, and `stride` is the rows from one head to the next.
-    """
-    row = (new * V.q_heads + head).to(tl.int64) * stride + part
+
+@triton.jit
+def part_starts(parts: Parts, row: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where a part's values are, and where its offset is. Its total follows the offset."""
+    row = row.to(tl.int64)
     return parts.data + row * V.value_width, parts.data + (tl.cast(parts.rows, tl.int64) * V.value_width + 2 * row)
 
 
 @triton.jit
-def store_part(parts: Parts, part: tl.tensor, stride: tl.tensor, state: State, query: Query, V: tl.constexpr) -> None:
-    values, offset = part_starts(parts, part, stride, query.token - query.request.first_token, query.head, V)
-    store_rows(values, query.live, state.weighted, V.value_width, KEEP=True)
-    tl.store(offset, state.offset, query.live)
-    tl.store(offset + 1, state.total, query.live)
+def store_part(parts: Parts, row: tl.tensor, live: tl.tensor, state: State, V: tl.constexpr) -> None:
+    store_rows(part_starts(parts, row, V)[0], live, state.weighted, V.value_width, KEEP=True)
+    store_mass(parts, row, live, state, V)
+
+
+@triton.jit
+def store_mass(parts: Parts, row: tl.tensor, live: tl.tensor, state: State, V: tl.constexpr) -> None:
+    _, offset = part_starts(parts, row, V)
+    tl.store(offset, state.offset, live)
+    tl.store(offset + 1, state.total, live)

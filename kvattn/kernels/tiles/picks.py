@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pointer
-from kvattn.kernels.tiles.attention import find_rows
+from kvattn.kernels.tiles.attention import page_rows
 
 OUTGROWN = tl.constexpr(-2)  # as a length: a graph was replayed with more requests than its `selected` has
 
@@ -51,7 +51,7 @@ def find_slots(
     column = key // V.page_size if PER_PAGE == 1 else tl.where(sparse, key // V.block_size, key // V.page_size)
     entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
     if PER_PAGE == 1:
-        page, row = entry, find_rows(keys, V)
+        page, row = entry, page_rows(keys, V)
     else:
         page = tl.where(sparse, entry // PER_PAGE, entry)
         row = tl.where(sparse, entry % PER_PAGE * V.block_size + key % V.block_size, key % V.page_size)

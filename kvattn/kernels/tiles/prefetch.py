@@ -1,14 +1,12 @@
-"""Fetches a decode program's first keys and values into L2, while the kernel before it is still running.
+"""Fetches a program's first keys and values into L2, while the kernel before it is still running.
 
-That kernel may be writing the schedule, the block table or the cache. So what is read here is only a guess: it is
-bounded before use, and kept out of L1. L2 is coherent, so a wrong guess costs time and nothing else.
+That kernel may be writing the cache. But L2 is coherent, so a line that is fetched too soon costs time and nothing else.
 """
 
 import triton
 import triton.language as tl
 
-from kvattn.kernels.runtime.views import Matrix, Pages, slot_starts
-from kvattn.kernels.schedule import records
+from kvattn.kernels.runtime.views import Pages, matrix_row, slot_starts
 from kvattn.kernels.tiles.attention import Inputs
 
 _KEYS = tl.constexpr(64)  # more would hold up the loads that follow the wait
@@ -16,28 +14,15 @@ _LINE_BYTES = tl.constexpr(128)
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0")
 
 
-def readable_entries(table: Matrix) -> int:
-    """How far a guess may read from the table's start."""
-    rows, columns = table.data.shape
-    return rows and columns and min((rows - 1) * table.row_stride + columns, 2**31 - 1)
-
-
 @triton.jit
-def prefetch_piece(inputs: Inputs, entries: int, piece: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> None:
-    at = records.record(inputs.schedule, records.PIECES, piece)
-    request, begin, end = _guess(at), _guess(at + 4), _guess(at + 5)
+def prefetch(
+    inputs: Inputs, table_row: tl.tensor, begin: tl.tensor, end: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
+) -> None:
     keys = (begin + tl.arange(0, _KEYS)).to(tl.uint32)
-    entry = request.to(tl.int64) * inputs.table.row_stride + keys // V.page_size
-    listed = (keys < end.to(tl.uint32)) & (entry >= 0) & (entry < entries)
-    page = tl.load(inputs.table.data + entry, listed, other=-1, cache_modifier=".cg")
+    page = tl.load(matrix_row(inputs.table, table_row) + keys // V.page_size, keys < end.to(tl.uint32), other=-1)
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
     _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.head_dim, V.head_width)
     _prefetch_rows(inputs.cache.v, page, keys % V.page_size, kv_head, present, V.value_dim, V.value_width)
-
-
-@triton.jit
-def _guess(at: tl.tensor) -> tl.tensor:
-    return tl.load(at, cache_modifier=".cg")
 
 
 @triton.jit

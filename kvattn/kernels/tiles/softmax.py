@@ -5,18 +5,35 @@ unscaled for as long as possible. `unit` converts them to base-2 logits, inside 
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from kvattn.kernels.runtime.views import Sinks, load_sinks
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
-NEVER = tl.constexpr(float("-inf"))
+NEVER = tl.constexpr(-math.inf)
+NAN = tl.constexpr(math.nan)
 
 # A fused `score * unit - offset` keeps the rounding error of `offset`. Past this size that error exceeds 1,
 # and could soon overflow the exponential. There `unit` gives way to a power of two, whose products are
 # exact. Neighbouring float32 scores are then over a logit apart, so no meaningful weight changes.
 _HUGE = tl.constexpr(2.0**24)
+
+
+class State(NamedTuple):
+    """Attention so far: the weighted values `[rows, dim]`, and each row's offset and total."""
+
+    weighted: tl.tensor
+    offset: tl.tensor
+    total: tl.tensor
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
+    return State(tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], NEVER, tl.float32), tl.zeros([ROWS], tl.float32))
 
 
 @triton.jit
@@ -58,17 +75,45 @@ def settle(offset: tl.tensor, unit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(offset: tl.tensor, total: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def finish(offset: tl.tensor, total: tl.tensor, sinks: Sinks, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises the weighted values, and the natural LSE. An empty row gives 0 and -inf."""
     fade = 1.0
     if sinks is not None:
         # Dividing, where multiplying would do, keeps this from being fused into the subtraction below.
-        sink = tl.load(sinks + head) / LN_2
+        sink = load_sinks(sinks, head) / LN_2
         base = or_zero(tl.maximum(offset, sink))
         fade = tl.exp2(offset - base)
         total = total * fade + tl.exp2(sink - base)
         offset = base
     return tl.where(total == 0.0, 0.0, fade / total), (offset + tl.log2(total)) * LN_2
+
+
+@triton.jit
+def combine(a: State, b: State) -> State:
+    """Of the same rows over disjoint keys."""
+    offset = tl.maximum(a.offset, b.offset)
+    return add(faded(a, offset), faded(b, offset))
+
+
+@triton.jit
+def combine_rows(state: State) -> State:
+    """Every row becomes the combination of them all."""
+    state = faded(state, tl.max(state.offset, 0, keep_dims=True).broadcast_to(state.offset.shape))
+    weighted = tl.sum(state.weighted, 0, keep_dims=True).broadcast_to(state.weighted.shape)
+    return State(weighted, state.offset, tl.sum(state.total, 0, keep_dims=True).broadcast_to(state.total.shape))
+
+
+@triton.jit
+def faded(state: State, offset: tl.tensor) -> State:
+    """The same state, against an offset that is no lower."""
+    fade = tl.exp2(state.offset - or_zero(offset))
+    return State(state.weighted * fade[:, None], offset, state.total * fade)
+
+
+@triton.jit
+def add(a: State, b: State) -> State:
+    """Of two states with the same offset."""
+    return State(a.weighted + b.weighted, a.offset, a.total + b.total)
 
 
 @triton.jit

@@ -1,21 +1,24 @@
 """The Triton provider, with prefill on the Gluon kernel for Hopper."""
 
+import functools
+import importlib
 import warnings
+from types import ModuleType
+from typing import Any
 
 import torch
 import triton
 
 from kvattn.cache.paged import Layer
-from kvattn.common import checks
 from kvattn.kernels.runtime import gpu, tuning
 from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.tiles.attention import Inputs
-from kvattn.kernels.tiles.parts import Parts
 from kvattn.providers.base import Call
-from kvattn.providers.gpu.triton import TritonProvider, Work
+from kvattn.providers.gpu.planner import GpuWork
+from kvattn.providers.gpu.triton import TritonProvider
 from kvattn.spec import AttentionSpec
 
-_HEAD_SIZES = (64, 128, 256)
+_UNALIGNED = "TMA needs a cache whose rows start on 16-byte boundaries"
 
 
 def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str | None:
@@ -26,65 +29,45 @@ def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str |
         return f"its kernel is for sm_90, and this is {name}"
     if spec.dtype == torch.float32:
         return "its kernel takes bfloat16 or float16 queries, and these are float32"
-    if spec.head_dim not in _HEAD_SIZES or spec.value_dim != spec.head_dim:
-        return f"its kernel takes keys and values both of size 64, 128 or 256, got {spec.head_dim} and {spec.value_dim}"
-    if spec.kv_dtype in checks.FP8 and (spec.head_dim > 128 or spec.soft_cap is not None):
-        return "its kernel takes an fp8 cache only with heads of 64 or 128 and no soft cap"
+    if any(dim % 16 or not 48 <= dim <= 256 for dim in (spec.head_dim, spec.value_dim)):
+        sizes = f"{spec.head_dim} and {spec.value_dim}"
+        return f"its kernel takes keys and values whose sizes are multiples of 16 from 48 to 256, got {sizes}"
     if page_size % 16:
         return f"its kernel takes pages that are a multiple of 16 tokens, got {page_size}"
     return None
 
 
-def _declines(aligned: bool, alibi: bool, mask: bool) -> str | None:
-    """Why the Gluon kernel cannot serve one call, if it cannot."""
-    if not aligned:
-        return "TMA needs a cache whose rows start on 16-byte boundaries"
-    if alibi:
-        return "the Gluon kernel has no ALiBi"
-    return "the Gluon kernel has no tree masks" if mask else None
+@functools.cache
+def _kernel() -> ModuleType:
+    """Imported late, since on an untested Triton even that may fail."""
+    return importlib.import_module("kvattn.kernels.hopper.prefill")
 
 
 class HopperProvider(TritonProvider):
     """If `strict`, refuses a call that the Gluon kernel cannot serve. If not, passes it to Triton."""
 
     name = "hopper"
+    persistent = True
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
         super().__init__(spec, page_size, device)
         self._strict = self.needs_aligned_cache = strict
         self._failure: str | None = None
-        self._tile = tuning.hopper_tile(self.variant, spec.window)
+        self._tiles = [tuning.hopper_tile(self.variant, spec.window, masked) for masked in (False, True)]
 
-    def check(self, call: Call[Work]) -> None:
-        layer, alibi, mask = call.layer, call.slopes is not None, call.step.mask is not None
-        if self._strict and (reason := _declines(layer.aligned, alibi, mask)):
-            raise ValueError(f"provider 'hopper' cannot serve this call, though 'auto' can: {reason}")
+    def check(self, call: Call[GpuWork]) -> None:
+        if self._strict and not call.layer.aligned:
+            raise ValueError(f"provider 'hopper' cannot serve this call, though 'auto' can: {_UNALIGNED}")
 
     def explain(self, layer: Layer | None) -> dict[str, str]:
-        served = dict.fromkeys(super().explain(layer), "triton")
-        aligned = layer is None or layer.aligned
-        for operation, alibi, mask in (("", False, False), (" with ALiBi", True, False), (" with a mask", False, True)):
-            reason = self._failure or _declines(aligned, alibi, mask)
-            served[f"prefill{operation}"] = (
-                f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
-            )
-        return served
+        reason = self._failure or (None if layer is None or layer.aligned else _UNALIGNED)
+        prefill = f"{'refused' if self._strict else 'triton'} ({reason})" if reason else "hopper"
+        return dict.fromkeys(super().explain(layer), "triton") | {"prefill": prefill}
 
-    def _crew_beside_prefill(self, longest: int, keys: int) -> tuning.Crew | None:
-        general = self._general
-        has_long = general.policy.short_len < longest < checks.MAX_TOKENS  # with no bound, the step may be all decodes
-        if has_long and not (self._sparse or general.policy.invariant):
-            return tuning.beside_prefill(general, self.variant, self.gpu, keys)
-        return None
-
-    def _run_prefill(self, most_items: int, inputs: Inputs, result: Result, parts: Parts) -> None:
-        scoring = inputs.scoring
-        masked = scoring.mask is not None or scoring.bits is not None
-        if not (self._failure or _declines(inputs.cache.k.aligned, scoring.slopes is not None, masked)):
+    def _run_prefill(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
+        if call.layer.aligned and not self._failure:
             try:
-                from kvattn.kernels.hopper.prefill import prefill
-
-                return prefill(self.gpu, self.variant, self._tile, most_items, inputs, result, parts)
+                return self._run_gluon(call, inputs, result, most_pieces)
             except Exception as error:  # Gluon's API moves between releases, and can fail in any way
                 if self._strict or gpu.TRITON_VERSION <= gpu.NEWEST_TESTED_TRITON:
                     raise
@@ -92,4 +75,12 @@ class HopperProvider(TritonProvider):
                     f"the Gluon kernel does not compile on Triton {triton.__version__}: {type(error).__name__}"
                 )
                 warnings.warn(f"kvattn is using its slower Triton prefill, because {self._failure}", stacklevel=2)
-        return super()._run_prefill(most_items, inputs, result, parts)
+        return super()._run_prefill(call, inputs, result, most_pieces)
+
+    def _run_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
+        kernel, work, (mask, tree, bits) = _kernel(), call.work, inputs.masks
+        tile = self._tiles[not (call.slopes is None and mask is None and tree is None and bits is None)]
+        memo: dict[Any, Any] = {} if call.layer.memo is None else call.layer.memo
+        if (maps := memo.get(key := (tile.keys, self.page_size))) is None:
+            maps = memo[key] = kernel.CacheMaps.of(inputs.cache, self.variant, tile)
+        kernel.prefill(self.gpu, self.variant, tile, maps, work.space.schedule, inputs, result, work.parts, most_pieces)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from kvattn.cache.paged import Layer
+from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.torch import arithmetic, paging
@@ -69,6 +70,7 @@ class TorchProvider(Provider[TorchWork]):
     @torch.no_grad()
     def attend(self, call: Call[TorchWork]) -> None:
         step, work = call.step, call.work
+        call.sinks = None if call.sinks is None else call.sinks.float()
         # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
         fixed_shapes = self.device.type == "cuda" and (work.static or self.spec.batch_invariant)
         with torch.autocast(self.device.type, enabled=False):
@@ -85,6 +87,14 @@ class TorchProvider(Provider[TorchWork]):
                     self._sparse.overwrite(call, request, kv_len)
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
+
+    def stats(self, step: Step, work: TorchWork) -> PlanStats:
+        q_lens = work.query_start.diff()
+        keys = int(work.kv_lens.minimum(q_lens + step.left)[q_lens > 0].sum())
+        return PlanStats(keys, keys)
+
+    def explain_step(self, step: Step, work: TorchWork) -> list[str]:
+        return ["attention: in torch"]
 
     def _attend_request(self, call: Call[TorchWork], request: int, rows: range, kv_len: int) -> None:
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""

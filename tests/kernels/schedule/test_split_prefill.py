@@ -1,4 +1,4 @@
-"""A short chunk of a long request has too few items to fill a GPU, so its keys are split and the parts merged."""
+"""A short chunk of a long request has too few pieces to fill a GPU, so its keys are split and the parts merged."""
 
 import math
 
@@ -23,9 +23,9 @@ CHUNK = [(130, 20_000) if GPU else (40, 2200)]
 
 
 def is_split(plan):
-    from kvattn.kernels.schedule import records
+    from tests.kernels.schedule.reader import ReadBack
 
-    return bool(plan._work.schedule.data[records.SPLIT_END.value])
+    return any(long.splits > 1 for long in ReadBack(plan).longs())
 
 
 def check(provider, requests, spec=None, *, on_device=False, masked=False, split=True, **options):
@@ -67,7 +67,7 @@ def test_split_keys_with_a_mask_and_alibi(provider):
     check(provider, CHUNK, masked=True, alibi_slopes=per_head(make_spec((2, 1)))[1])
 
 
-@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"window": 500}], ids=str)
+@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"window": 100}], ids=str)
 def test_keys_stay_whole_where_a_split_would_show_or_gain_nothing(provider, options):
     check(provider, CHUNK, make_spec((2, 1), **options), split=False)
 

@@ -1,6 +1,6 @@
 """The Triton provider's side of summary decode: which of its kernels a step needs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,10 +8,13 @@ from kvattn.cache.paged import Layer
 from kvattn.kernels.runtime import tuning
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Pages
-from kvattn.kernels.schedule import fill as schedule
-from kvattn.kernels.schedule.batch import Batch
-from kvattn.kernels.schedule.records import Budget, Schedule
+from kvattn.kernels.runtime.views import Pages, Result
+from kvattn.kernels.schedule import policy, space
+from kvattn.kernels.schedule.batch import Batch, Budget
+from kvattn.kernels.schedule.deal import deal
+from kvattn.kernels.schedule.policy import Policy
+from kvattn.kernels.schedule.records import Schedule
+from kvattn.kernels.schedule.space import Bounds, Space
 from kvattn.kernels.summary.build import build
 from kvattn.kernels.summary.score import score
 from kvattn.kernels.summary.select import Given, Report, select
@@ -23,62 +26,65 @@ from kvattn.providers.base import Call
 from kvattn.summary import SummaryDecode, budget_blocks, longest_dense, window_blocks
 
 
-class Work(NamedTuple):
-    schedule: Schedule  # for the scoring kernel
+class ScoringWork(NamedTuple):
+    space: Space  # for the scoring kernel
     max_kv_len: int
     needed: bool  # some request may be sparse
 
 
-class Sparse:
+class GpuSummaries:
     def __init__(
-        self, summary: SummaryDecode, gpu: Gpu, variant: Variant, decoding: tuning.Policy, device: torch.device
+        self, summary: SummaryDecode, gpu: Gpu, variant: Variant, attention: Policy, device: torch.device
     ) -> None:
         self._gpu, self._variant, self._device = gpu, variant, device
         self._budget = Budget(budget_blocks(summary), summary.block_size, summary.local_window, longest_dense(summary))
         self._window_blocks = window_blocks(summary)
-        self._scorer = tuning.scorer(variant, gpu, decoding)
+        self._settings = tuning.score(variant, gpu)
+        self._policy = policy.for_scoring(attention, variant, self._settings)
         self._none_forced = torch.zeros(1, dtype=torch.bool, device=device)
 
-    def reserve(self, requests: int, max_kv_len: int, needed: bool = True) -> Work:
-        work = schedule.allocate(requests, self._scorer.policy, self._device)
-        return Work(work, max_kv_len, needed and max_kv_len > self._budget.longest_dense)
+    def reserve(self, bounds: Bounds, needed: bool = True) -> ScoringWork:
+        scored = space.allocate(bounds._replace(query_len=1), self._policy, False, self._device)
+        return ScoringWork(scored, bounds.kv_len, needed and bounds.kv_len > self._budget.longest_dense)
 
-    def reserve_for(self, step: Step) -> Work:
+    def reserve_for(self, step: Step, bounds: Bounds) -> ScoringWork:
         if (lengths := step.lengths) is None:
-            return self.reserve(len(step.kv_lens), step.max_kv_len)
-        needed = ((lengths.q_lens == 1) & (lengths.kv_lens > self._budget.longest_dense)).any()
-        return self.reserve(len(step.kv_lens), int(lengths.kv_lens.max(initial=0)), bool(needed))
+            return self.reserve(bounds)
+        return self.reserve(
+            bounds, bool(((lengths.q_lens == 1) & (lengths.kv_lens > self._budget.longest_dense)).any())
+        )
 
-    def plan(self, step: Step, work: Work, batch: Batch) -> Batch:
-        """Deal out the scoring. Returns the batch for attention's schedule, which the kernels count on coming next."""
+    def plan(self, step: Step, work: ScoringWork, batch: Batch) -> Batch:
+        """Deal out the scoring. Returns the batch for attention's schedule."""
         forced = self._none_forced if step.force_dense is None else step.force_dense
         batch = batch._replace(
             budget=self._budget, force_dense=forced, has_force_dense=int(step.force_dense is not None)
         )
-        schedule.fill(self._gpu, work.schedule, batch, self._scorer.policy)
+        deal(self._gpu, *work.space, batch, self._policy)
         return batch
 
     def summarise(self, layer: Layer, keys: Pages, slots: torch.Tensor, written_by: Schedule | None) -> None:
         build(self._gpu, self._variant, slots, keys, _summaries(layer), written_by)
 
-    def pick(self, work: Work, layer: Layer, inputs: Inputs, call: Call) -> Picks | None:
+    def pick(self, work: ScoringWork, call: Call[Any], inputs: Inputs, result: Result) -> Picks | None:
         """The blocks for the decode kernel to attend, or None if it is to attend to everything."""
         if not (work.needed or call.report or call.selected is not None):
             return None
-        gpu, v, requests = self._gpu, self._variant, inputs.schedule.capacity
+        gpu, v, requests = self._gpu, self._variant, work.space.schedule.capacity
         # This scratch grows with the context, so it is sized for the call, which a graph's batch size bounds.
-        rows, parts = min(requests, inputs.q.tokens), schedule.most_parts(requests, self._scorer.policy)
-        scores = Scores.allocate(rows, work.max_kv_len, parts, v, self._device)
+        scores = Scores.allocate(
+            min(requests, inputs.q.tokens), work.max_kv_len, work.space.room.parts, v, self._device
+        )
         if (blocks := call.selected) is None:
             given, count = None, self._budget.blocks
-            score(gpu, v, self._scorer, inputs, work.schedule, _summaries(layer), scores)
+            score(gpu, v, self._settings, inputs, work.space.schedule, _summaries(call.layer), scores)
         else:
             strides = blocks.stride(0), blocks.stride(1) if blocks.shape[1] > 1 else 0
             given, count = Given(blocks, *strides, len(blocks), blocks.shape[2]), blocks.shape[2] + self._window_blocks
         picks = Picks.allocate(requests, count, v, self._device)
         report = call.report and Report(*call.report, inputs.q.tokens, count)
-        sinks = call.sinks if given is None else None
-        select(gpu, v, work.schedule, inputs.table, self._budget, scores, picks, sinks, given, report)
+        sinks = result.sinks if given is None else None
+        select(gpu, v, work.space.schedule, inputs.table, self._budget, scores, picks, sinks, given, report)
         return picks
 
 

@@ -1,0 +1,149 @@
+"""Deals the long requests to the prefill kernel: how finely to split their keys, and on how many processors.
+
+A few pieces can keep some processors busy long after the rest, as a short chunk of a long request does. So several
+limits on a piece's keys are tried against a model of the step's time, and the best is taken.
+
+Decode waits on memory and prefill on arithmetic, so the two run side by side. A persistent prefill kernel keeps only the
+processors that it needs to end in time, and decode starts at once on the others.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.schedule import policy as policies
+from kvattn.kernels.schedule.batch import AT_ONCE, Batch, Load, measure
+from kvattn.kernels.schedule.ledger import Ledger, Room, read_account
+from kvattn.kernels.schedule.policy import Policy
+from kvattn.kernels.schedule.records import Long, Schedule, write_long
+from kvattn.kernels.tiles import visibility
+
+_SPLIT_KEYS = tl.constexpr(policies.SPLIT_KEYS)
+_TRIED = tl.constexpr(32)  # limits. The first splits nothing, and the last is a sixth of a processor's share.
+_BUCKETS = tl.constexpr(16)  # by cost, two to an octave
+_UNLIMITED = tl.constexpr(2**30)
+
+
+class Division(NamedTuple):
+    """What was decided for prefill."""
+
+    limit: tl.tensor  # on the keys of a piece
+    programs: tl.tensor  # that take pieces
+    time: tl.tensor  # until they are done, in the unit of `Costs`; 0 if decode starts only then
+
+
+@triton.jit
+def divide(batch: Batch, policy: Policy, room: Room, work: tl.tensor, decode_keys: tl.tensor) -> Division:
+    """`work` is that of prefill unsplit. `decode_keys`, for each KV head, are those that can be attended meanwhile."""
+    costs, processors = policy.costs, policy.processors
+    decode_keys *= policy.kv_heads
+    least = tl.maximum(work + decode_keys * costs.decode, decode_keys * costs.memory) / processors
+    tried = tl.arange(0, _TRIED)
+    limits = tl.minimum(least * tl.exp2(1.0 - tried * (3.6 / _TRIED)), _UNLIMITED).to(tl.int32)
+    limits = tl.where((tried == 0) | (room.split_pieces == 0), _UNLIMITED, tl.maximum(limits, _SPLIT_KEYS))
+
+    zero = tl.zeros([_TRIED], tl.float32)
+    total, squares, longest, split = zero, zero, zero, zero
+    for start in range(0, batch.requests, AT_ONCE):
+        load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
+        widest, mean = _widest(load, batch)[:, None], visibility.mean_reach(batch.rule, load.request)
+        splits = _splits(widest, limits[None, :]).to(tl.float32)
+        pieces, extra = (
+            load.pieces[:, None].to(tl.float32) * splits,
+            costs.start + tl.where(splits > 1, costs.part, 0.0),
+        )
+        each = mean[:, None] / splits + extra
+        total += tl.sum(pieces * each, 0)
+        squares += tl.sum(pieces * each * each, 0)
+        longest = tl.maximum(longest, tl.max(tl.where(pieces > 0, widest / splits + extra, 0.0), 0))
+        split += tl.sum(tl.where(splits > 1, pieces, 0.0), 0)
+
+    # The pieces are taken to be alike, each of the size that the typical unit of work is in.
+    typical = squares / total
+    alike = total / typical - 0.01
+    shared = tl.maximum(total + decode_keys * costs.decode, decode_keys * costs.memory) / processors
+    span = tl.maximum(tl.ceil(alike / processors) * typical, longest)
+    times = tl.maximum(tl.where(decode_keys > 0, span / costs.lead, span), shared)
+    times = tl.where(split <= room.split_pieces, times + tl.where(split > 0, costs.start, 0.0), float("inf"))
+    best = tried == tl.argmin(times, 0)
+
+    rounds = tl.maximum(tl.floor(times * costs.lead / typical), 1.0)
+    programs = tl.ceil(alike / rounds)
+    time = tl.maximum(tl.ceil(alike / programs) * typical, longest)
+    programs, time = tl.sum(tl.where(best, programs, 0.0)), tl.sum(tl.where(best, time, 0.0))
+    together = (decode_keys > 0) & (
+        programs * policy.per_processor + policy.columns <= processors * policy.per_processor
+    )
+    programs = tl.where(together, programs, processors).to(tl.int32)
+    return Division(tl.sum(tl.where(best, limits, 0)), programs, tl.where(together, time, 0.0))
+
+
+@triton.jit
+def work_of(load: Load, batch: Batch, policy: Policy) -> tl.tensor:
+    return load.pieces.to(tl.float32) * (visibility.mean_reach(batch.rule, load.request) + policy.costs.start)
+
+
+@triton.jit
+def splits_of(load: Load, batch: Batch, limit: tl.tensor) -> tl.tensor:
+    return _splits(_widest(load, batch), limit)
+
+
+@triton.jit
+def list_long(
+    schedule: Schedule, ledger: Ledger, batch: Batch, policy: Policy, limit: tl.tensor, widest: tl.tensor
+) -> tl.tensor:
+    """List them roughly costliest first, by a counting sort. Return the number of pieces."""
+    requests, pieces = tl.zeros([_BUCKETS], tl.int32), tl.zeros([_BUCKETS], tl.int32)
+    for start in range(0, batch.requests, AT_ONCE):
+        load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
+        counts = _by_bucket(load, batch, limit, widest)
+        requests += tl.sum((counts > 0).to(tl.int32), 0)
+        pieces += tl.sum(counts, 0)
+    total = tl.sum(pieces)
+    requests, pieces = tl.cumsum(requests, 0) - requests, tl.cumsum(pieces, 0) - pieces
+
+    for start in range(0, batch.requests, AT_ONCE):
+        index = start + tl.arange(0, AT_ONCE)
+        load = measure(batch, policy, index)
+        counts = _by_bucket(load, batch, limit, widest)
+        ones = (counts > 0).to(tl.int32)
+        rank = tl.sum(ones * (requests[None, :] + tl.cumsum(ones, 0) - 1), 1)
+        first_piece = tl.sum(ones * (pieces[None, :] + tl.cumsum(counts, 0) - counts), 1)
+        requests += tl.sum(ones, 0)
+        pieces += tl.sum(counts, 0)
+        first_part = read_account(ledger, index, load.pieces > 0).first_part
+        record = Long(
+            load.request, first_piece, splits_of(load, batch, limit), _kv_heads(load, batch, policy), first_part
+        )
+        write_long(schedule, rank, record, load.pieces > 0)
+    return total
+
+
+@triton.jit
+def _widest(load: Load, batch: Batch) -> tl.tensor:
+    """About the most keys that one of a request's pieces has, unsplit."""
+    return tl.minimum(visibility.reach(batch.rule, load.request), 2 * visibility.mean_reach(batch.rule, load.request))
+
+
+@triton.jit
+def _splits(widest: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.cdiv(widest, limit), 1)
+
+
+@triton.jit
+def _by_bucket(load: Load, batch: Batch, limit: tl.tensor, widest: tl.tensor) -> tl.tensor:
+    """`[requests, buckets]`: each request's pieces, in its own bucket. A float's bits rise as its logarithm does."""
+    splits = splits_of(load, batch, limit)
+    own = (_widest(load, batch) // splits).to(tl.float32).to(tl.int32, bitcast=True)
+    top = tl.minimum(widest, limit).to(tl.float32).to(tl.int32, bitcast=True)
+    bucket = tl.minimum(tl.maximum(top - own, 0) >> 22, _BUCKETS - 1)
+    return tl.where(bucket[:, None] == tl.arange(0, _BUCKETS)[None, :], (load.pieces * splits).to(tl.int32)[:, None], 0)
+
+
+@triton.jit
+def _kv_heads(load: Load, batch: Batch, policy: Policy) -> tl.tensor:
+    """How many have keys that fit in L2 together. A power of two keeps the sets even."""
+    fit = tl.maximum(policy.l2_keys // tl.maximum(visibility.reach(batch.rule, load.request), 1), 1)
+    power = (fit.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.minimum(power.to(tl.int32), policy.kv_heads)

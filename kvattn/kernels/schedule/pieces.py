@@ -1,0 +1,126 @@
+"""A piece as an attention kernel uses it: where to find it, whose its rows are, and where they go."""
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.runtime import tuning
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, read_token
+from kvattn.kernels.tiles import visibility
+from kvattn.kernels.tiles.parts import part_row
+from kvattn.kernels.tiles.visibility import Masks, Request, Rule, Sight
+
+PIECE_ROWS = tl.constexpr(tuning.PIECE_ROWS)
+
+
+@triton.jit
+def advance(piece: Piece, chain: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A worker's chain and piece after this one. The workers, along the grid's second axis, take the chains in turn."""
+    ends = piece.following == NONE
+    chain = tl.where(ends, chain + tl.num_programs(1), chain)
+    return chain, tl.where(ends, chain, piece.following)
+
+
+@triton.jit
+def find_long_piece(
+    schedule: Schedule, rule: Rule, number: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tuple[Piece, tl.tensor]:
+    """A piece of prefill, and its KV head.
+
+    A request's pieces go by sets of KV heads whose keys fit in L2, and there from its last rows back. Under a causal
+    rule that is costliest first, so the launch ends on small pieces.
+    """
+    long = find_long(schedule, number)
+    number, split, part = number - long.first_piece, 0, NONE
+    if long.splits > 1:
+        number, split = number // long.splits, number % long.splits
+        part = long.first_part + split
+    row_tiles = tl.cdiv(long.request.q_len.to(tl.int64) * V.group, PIECE_ROWS).to(tl.int32)
+    first_head = number // (long.kv_heads * row_tiles) * long.kv_heads
+    number -= first_head * row_tiles
+    heads = tl.minimum(long.kv_heads, V.kv_heads - first_head)
+    first_row = (row_tiles - 1 - number // heads).to(tl.int64) * PIECE_ROWS
+    start, skip = (first_row // V.group).to(tl.int32), (first_row % V.group).to(tl.int32)
+
+    last = tl.minimum(start + (skip + PIECE_ROWS - 1) // V.group, long.request.q_len - 1)
+    begin, end = visibility.seen_by_any(rule, long.request, start, last)
+    if long.splits > 1:
+        begin, end = _split(begin, end, split, long.splits, T.keys)
+    return Piece(long.request, start, skip, begin, end, part, long.splits, 0, 0, 0, NONE), first_head + number % heads
+
+
+@triton.jit
+def _split(
+    low: tl.tensor, high: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One share of the keys from `low` to `high`, cut between tiles. An empty share is from 0 to 0."""
+    first = low // TILE
+    tiles = tl.cdiv(high, TILE) - first
+    each, spare = tiles // splits, tiles % splits
+    first += split * each + tl.minimum(split, spare)
+    low, high = tl.maximum(low, first * TILE), tl.minimum(high, (first + each + (split < spare)) * TILE)
+    return tl.where(low < high, low, 0), tl.where(low < high, high, 0)
+
+
+@triton.jit
+def with_keys(piece: Piece, kv_len: tl.tensor, begin: tl.tensor, end: tl.tensor) -> Piece:
+    request = Request(piece.request.index, piece.request.first_token, piece.request.q_len, kv_len)
+    rest = piece.part, piece.parts, piece.shared, piece.tall, piece.rank, piece.following
+    return Piece(request, piece.start, piece.skip, begin, end, *rest)
+
+
+@triton.jit
+def new_token(piece: Piece, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Each token has `T.heads` rows in turn. They share a KV head, so one load of keys serves them all."""
+    return piece.start + (_row_from_start(piece, row, T) // T.heads).to(tl.int32)
+
+
+@triton.jit
+def _row_from_start(piece: Piece, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return tl.cast(piece.skip + row if PIECE_ROWS % T.heads else row, tl.uint32)
+
+
+@triton.jit
+def find_rows(
+    piece: Piece, first_head: tl.tensor, row: tl.tensor, tokens: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's new token, its query head, and whether it is real, for a q of `tokens` rows."""
+    new = new_token(piece, row, T)
+    head = first_head + (_row_from_start(piece, row, T) % T.heads).to(tl.int32)
+    live = (new < piece.request.q_len) & (piece.request.first_token + new < tokens)
+    if V.group % T.heads:
+        live &= head < (first_head // V.group + 1) * V.group
+        head = tl.minimum(head, V.q_heads - 1)
+    return new, head, live
+
+
+@triton.jit
+def own_sight(rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.tensor) -> Sight:
+    """For a piece that is not shared."""
+    token = piece.request.first_token + new
+    position = visibility.cached(piece.request) + visibility.depth(rule, masks, token, live, new)
+    return Sight(rule, piece.request, piece.end, token, live, position)
+
+
+@triton.jit
+def any_sight(
+    schedule: Schedule, rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.tensor, tokens: tl.tensor
+) -> Sight:
+    token, cached = piece.request.first_token + new, visibility.cached(piece.request)
+    shared = piece.shared != 0
+    member = read_token(schedule, token, live & shared)
+    token, new = tl.where(shared, member.request.first_token + member.new, token), tl.where(shared, member.new, new)
+    live &= token < tokens
+    position = tl.where(shared, visibility.cached(member.request), cached) + visibility.depth(
+        rule, masks, token, live, new
+    )
+    return Sight(rule, piece.request, piece.end, token, live, position)
+
+
+@triton.jit
+def any_part(
+    schedule: Schedule, piece: Piece, new: tl.tensor, head: tl.tensor, live: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """The row of `Parts` for each of the piece's rows."""
+    member = read_token(schedule, piece.request.first_token + new, live & (piece.shared != 0))
+    own = part_row(piece.part, piece.parts, new, head, V)
+    return tl.where(piece.shared != 0, part_row(member.part + piece.part, member.parts, 0, head, V), own)

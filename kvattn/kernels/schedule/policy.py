@@ -1,0 +1,75 @@
+"""What the schedule is told of the kernels that it deals to, and of the GPU's speed."""
+
+from typing import NamedTuple
+
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.tuning import SCORE_TILE, DecodeSettings, ScoreSettings
+from kvattn.kernels.runtime.variant import Variant
+
+SPLIT_KEYS = 256  # the fewest that are worth a piece of prefill, and a merge
+SPLIT_ROUNDS = 3  # the pieces of prefill that leave parts are at most this many for each processor
+INVARIANT_PARTS = 16  # the most that a batch-invariant request is cut into, which bounds the scratch
+_L2_BYTES = 16 << 20  # a third of an H100's, whose two halves each keep a copy of what all processors read
+_PROCESSOR_FLOPS = 5e12  # what the Hopper kernel sustains
+
+
+class Costs(NamedTuple):
+    """Times. The unit is what one processor takes for one key of a piece of prefill."""
+
+    start: float  # of a piece of prefill
+    part: float  # leaving that piece's parts, and merging them
+    decode: float  # one processor's time for a key of decode, while memory keeps up
+    memory: float  # the same while all processors share the memory's rate
+    lead: float  # beside decode, prefill is given the processors to end after this share of the step
+    wide: float  # a key for each tile of a group that has several, over a key of decode: most come from L2
+
+
+class Policy(NamedTuple):
+    q_heads: int
+    kv_heads: int
+    processors: int
+    l2_keys: int  # how many keys of one KV head the L2 cache can be trusted to keep
+    costs: Costs
+    short_len: int  # the longest query that goes to the decode kernel, and the most tokens in a piece of it
+    low_len: int  # the most in its low tile
+    columns: int  # these three as in `DecodeSettings`
+    workers: int
+    per_processor: int
+    tile: int  # decode's ranges of keys are cut at multiples of this
+    min_share: int  # tiles: fewer are not worth a worker
+    restart: int  # tiles that a worker could attend in the time that it takes to start on a range
+    side_by_side: int  # whether the prefill kernel can leave some processors to decode
+    invariant: bool
+    scoring: bool = False  # the pieces are for summary decode's scoring kernel, not for the decode kernel
+
+
+def for_attention(
+    v: Variant, gpu: Gpu, settings: DecodeSettings, keys: int, tile: int, side_by_side: bool, invariant: bool
+) -> Policy:
+    """`keys` are in a tile of the general settings."""
+    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 else 4 if v.fp32 else 2
+    memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * gpu.bytes_per_second)
+    costs = Costs(start=38400 / channels, part=200.0, decode=size / 2, memory=memory, lead=0.85, wide=0.7)
+    return Policy(
+        v.q_heads,
+        v.kv_heads,
+        gpu.processors,
+        _L2_BYTES // (channels * size),
+        costs,
+        1 if invariant else settings.short_len,
+        settings.low.rows // settings.low.heads,
+        settings.columns,
+        settings.workers,
+        settings.per_processor,
+        tile,
+        min_share=max(4 * keys // tile, 1),
+        restart=int(4 * keys // tile > 1),
+        side_by_side=int(side_by_side),
+        invariant=invariant,
+    )
+
+
+def for_scoring(attention: Policy, v: Variant, settings: ScoreSettings) -> Policy:
+    """A piece leaves one part for all of its heads."""
+    tile = SCORE_TILE * v.block_size
+    return attention._replace(q_heads=1, workers=settings.workers, tile=tile, min_share=1, restart=0, scoring=True)
