@@ -55,6 +55,7 @@ class AttentionBackend(Handled):
         backend = cls.unbound(spec, page_size=cache.page_size, device=cache.device, provider=provider)
         backend._check.cache(cache)
         paged.add_summaries(cache, spec)
+        paged.learn(cache, spec)
         backend._cache = cache
         return backend
 
@@ -92,13 +93,17 @@ class AttentionBackend(Handled):
             self._check.plan("out", out)
             if (buffers := out._buffers) is None:
                 raise ValueError("out must come from static_plan, got a plan from plan")
-        step = make_step(metadata, self.spec, self.page_size, self.device, buffers.limits if buffers else None)
+        limits = buffers.limits if buffers else None
+        # Summary decode's kernels take a request's row of the table for its number.
+        plain_table = buffers is None and self.spec.summary is not None and self._provider.name != "torch"
+        step = make_step(metadata, self.spec, self.page_size, self.device, limits, plain_table)
         if self._cache is not None:
             self._check.pages(step.pages_needed, self._cache)
         if out is None or buffers is None:
             return Plan(self._maker, step, self._provider.plan(step, None))
-        out._step = buffers.hold(step)
-        self._provider.plan(out._step, out._work)
+        with torch.inference_mode():  # in which the buffers can be written, wherever they were made
+            out._step = buffers.hold(step)
+            self._provider.plan(out._step, out._work)
         return out
 
     def static_plan(
@@ -243,7 +248,8 @@ class AttentionBackend(Handled):
         cache = self._cache_for(cache)
         if torch.compiler.is_compiling():
             return compiled.write(self, cache, layer, k, v, plan, slot_mapping, positions)
-        stored, rows = self._check.layer(cache, layer), self._check.kv(k, v, None)
+        stored = self._check.layer(cache, layer)
+        rows = self._check.kv(stored, k, v, None)
         if plan is not None:
             if slot_mapping is not None or positions is not None:
                 raise ValueError("write takes a plan or slot_mapping and positions, got both")
@@ -289,7 +295,11 @@ class AttentionBackend(Handled):
         if rotates or given.kv is not None:
             rotated = provider.prepare(call.step, call.work, call.layer, call.q if rotates else None, given.kv)
             call.q = call.q if rotated is None else rotated
-        provider.attend(call)
+        if torch.is_inference_mode_enabled() or not call.out.is_inference():
+            provider.attend(call)
+        else:
+            with torch.inference_mode():  # where the caller made `out`, and where alone torch may write to it
+                provider.attend(call)
 
         out, lse, report = call.out, call.lse, call.report
         if lse is None:

@@ -15,7 +15,8 @@ def merge_states(
     """Join results over disjoint keys into `(out, lse)`, as if attention had seen all the keys at once.
 
     `outs` is `[parts, tokens, heads, dim]`, and `lses` is float32 `[parts, tokens, heads]` in natural
-    logs; either may be a list of parts. A part whose LSE is -inf is left out, whatever its output holds.
+    logs; either may be a list of parts. A part whose LSE is -inf is left out, whatever its output holds,
+    and so is one whose LSE is +inf, which is how FlashAttention-2 marks a row with no keys.
     Pass sinks to only one of the parts, or they are counted once for each.
     """
     outs, lses = _stacked("outs", outs), _stacked("lses", lses)

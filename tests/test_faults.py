@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode, merge_states
+from kvattn import AttentionBackend, AttentionMetadata, PageAllocator, PagedKVCache, Rotary, SummaryDecode, merge_states
 from tests.support import oracle
 from tests.support.harness import (
     BF16,
@@ -468,3 +468,46 @@ def test_a_selected_block_inside_the_window_counts_once(provider):
     backend.write(0, rows([0] * 8), rows(range(8)), slot_mapping=range(8))
     plan = backend.plan(AttentionMetadata([0, 1], [8], [[0]]))
     assert (backend.summary_decode(0, rows([0]), plan, selected=[[[1, 0]]]) == 3.5).all()
+
+
+def step(backend, metadata, values, **options):
+    """One step with q and k zero. Returns each row's mean of the values that it sees."""
+    v = rows(values)
+    return backend.forward(0, v * 0, v * 0, v, backend.plan(dataclasses.replace(metadata, **options)))[:, 0, 0].tolist()
+
+
+def test_accepting_the_second_child_of_a_root_forgets_the_first(provider):
+    backend = make_backend(provider, ONE_HEAD)
+    pages = PageAllocator(backend.cache)
+    assert step(backend, pages.grow({"a": 3}), [2, 100, 4], parents=[-1, 0, 0]) == [2, 51, 3]
+    pages.accept("a", 3, [0, 2])
+    assert step(backend, pages.grow({"a": 1}), [6]) == [4]
+
+
+def test_window_of_a_draft_starts_from_its_depth(provider):
+    """Both children see positions 1 and 2, and themselves."""
+    backend = make_backend(provider, make_spec((1, 1), window=3))
+    pages = PageAllocator(backend.cache)
+    step(backend, pages.grow({"a": 2}), [30, 3])
+    assert step(backend, pages.grow({"a": 3}), [6, 9, 27], parents=[-1, 0, 0]) == [13, 6, 12]
+
+
+def test_fork_that_is_scheduled_before_its_parents_step_has_run(provider):
+    backend = make_backend(provider, ONE_HEAD)
+    pages = PageAllocator(backend.cache, defer_copies=True)
+    first = pages.grow({"a": 2}), pages.take_copies(), [3, 6]
+    pages.fork("a", "b")
+    second = pages.grow({"b": 1}), pages.take_copies(), [9]
+    outs = []
+    for metadata, copy, values in (first, second):
+        copy()
+        outs += step(backend, metadata, values)
+    assert outs == [3, 4.5, 6]
+
+
+def test_unlike_keys_and_values_are_not_written_to_one_memory(provider):
+    memory = torch.zeros(2, 16, 1, 64, dtype=BF16, device=DEVICE)
+    backend = AttentionBackend.from_cache(ONE_HEAD, PagedKVCache.wrap([memory], [memory]), provider)
+    with pytest.raises(ValueError, match="keys and values share memory"):
+        backend.write(0, rows([1]), rows([2]), slot_mapping=[0])
+    assert not memory.any()

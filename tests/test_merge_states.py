@@ -34,6 +34,15 @@ def test_parts_over_disjoint_keys_merge_into_the_whole(merge, dtype, dim):
     torch.testing.assert_close(lse, want_lse.float())
 
 
+@pytest.mark.parametrize("merge", [merge_states, by_kernel] if TRITON else [merge_states])
+def test_lse_of_plus_infinity_marks_an_empty_part_as_in_flash_attention_2(merge):
+    outs = torch.tensor([[math.nan, 0, 2], [3, 0, 0], [5, 0, 6]], device=DEVICE)[..., None, None].repeat(1, 1, 1, 8)
+    lses = torch.tensor([[math.inf, math.inf, 0], [0, -math.inf, math.inf], [0, math.inf, 0]], device=DEVICE)[..., None]
+    out, lse = merge(outs, lses)
+    assert out[..., 0].flatten().tolist() == [4, 0, 4]
+    assert lse.flatten().tolist() == pytest.approx([math.log(2), -math.inf, math.log(2)])
+
+
 def test_no_parts_give_empty_rows():
     out, lse = merge_states(torch.ones(0, 2, 3, 8, device=DEVICE), torch.ones(0, 2, 3, device=DEVICE))
     assert torch.equal(out, torch.zeros(2, 3, 8, device=DEVICE))

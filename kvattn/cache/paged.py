@@ -1,10 +1,11 @@
 """The paged KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 
+from kvattn.cache import pickling, transfer
 from kvattn.common import checks
 from kvattn.common.handles import Handled
 from kvattn.spec import AttentionSpec
@@ -19,7 +20,7 @@ class Layer(NamedTuple):
     v_scale: torch.Tensor | None
     aligned: bool  # every row of keys, values and summaries starts on a 16-byte boundary
     summaries: torch.Tensor | None = None  # uint8 [pages, bytes]: see `summaries.py`
-    memo: dict[str, Any] | None = None  # where a provider may keep what it makes of the above
+    memo: dict[str, Any] | None = None  # for what is worked out from the above, such as a provider's views
 
     @classmethod
     def of(
@@ -36,6 +37,10 @@ class Layer(NamedTuple):
 
 class PagedKVCache(Handled):
     """Keys and values of every layer, in pages. Get one from a backend or from `wrap`, not from the constructor."""
+
+    # What the tensors cannot say, and the last backend to use them did: see `learn`.
+    _kv_dtype: torch.dtype | None = None
+    _block_size: int | None = None
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__()
@@ -61,6 +66,8 @@ class PagedKVCache(Handled):
         with one value or one per KV head; changes made to them in place are seen.
 
         Summaries are uint8 `[pages, spec.summary_bytes(page_size)]`, with any page stride and any contents.
+
+        A layer whose tensors overlap can be read. A write that would overwrite part of itself is refused.
         """
         lists = {"keys": keys, "values": values, "k_scales": k_scales, "v_scales": v_scales, "summaries": summaries}
         for name, tensors in lists.items():
@@ -88,6 +95,18 @@ class PagedKVCache(Handled):
         """A writable view, `[pages, page_size, kv_heads, value_dim]`."""
         return self._layer(layer).values
 
+    def scales(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of an fp8 layer's `(k_scale, v_scale)`: float32 vectors of one value, or of one per KV head."""
+        stored = self._fp8_layer(layer)
+        k_scale, v_scale = (
+            torch.ones(1, dtype=torch.float32, device=self.device)
+            if scale is None
+            else scale.detach().flatten().clone()
+            for scale in (stored.k_scale, stored.v_scale)
+        )
+        return k_scale, v_scale
+
+    @torch.inference_mode()  # the one mode that may change a tensor wherever that was made
     def set_scales(
         self,
         layer: int,
@@ -98,9 +117,7 @@ class PagedKVCache(Handled):
 
         Tokens already stored are not converted, so set the scales first.
         """
-        stored = self._layer(layer)
-        if stored.keys.dtype.itemsize != 1:
-            raise ValueError(f"only an fp8 cache has scales, and this one is {stored.keys.dtype}")
+        stored = self._fp8_layer(layer)
         updates = [
             self._read_scale("k_scale", k_scale, stored.k_scale),
             self._read_scale("v_scale", v_scale, stored.v_scale),
@@ -108,6 +125,7 @@ class PagedKVCache(Handled):
         for target, scale in updates:
             target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
 
+    @torch.inference_mode()
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy whole pages in every layer, with their summaries, as copy on write needs.
 
@@ -130,6 +148,23 @@ class PagedKVCache(Handled):
                 if layer.summaries is not None:
                     layer.summaries[target] = layer.summaries[source]
 
+    def export_pages(
+        self, pages: Sequence[int] | torch.Tensor, *, device: torch.device | str = "cpu"
+    ) -> dict[str, Any]:
+        """A copy of whole pages of every layer, on `device`, for `import_pages` here or on another machine.
+
+        It is a dict of tensors and plain values, which `torch.load` opens with `weights_only`.
+        """
+        ids = checks.integers("pages", pages, 0, self.num_pages - 1)
+        return transfer.export_pages(self, ids, checks.device(device))
+
+    def import_pages(self, pages: Sequence[int] | torch.Tensor, data: Mapping[str, Any]) -> None:
+        """Fill these pages with exported ones, in order. Data of another format, shape or scale is refused.
+
+        The data holds no summaries: call `AttentionBackend.refresh_summaries` afterwards.
+        """
+        transfer.import_pages(self, checks.integers("pages", pages, 0, self.num_pages - 1), data)
+
     def _hold(self, layers: Sequence[Layer]) -> None:
         """`_form` is all that `check_fits` depends on."""
         self._layers = list(layers)
@@ -139,12 +174,23 @@ class PagedKVCache(Handled):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the memos: pickle would give the views in them storage of their own."""
-        return vars(self) | {"_layers": [layer._replace(memo={}) for layer in self._layers]}
+        return vars(self) | {"_layers": pickling.pack(layer._replace(memo={}) for layer in self._layers)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold([Layer(*pickling.unpack(layer)) for layer in state["_layers"]])
+        self.device = self._layers[0].keys.device  # which `map_location` may have changed
 
     def _layer(self, layer: int) -> Layer:
         if torch.compiler.is_compiling():
             raise RuntimeError("torch.compile cannot order direct use of the cache against the backend's writes")
         return self._layers[checks.integer("layer", layer, 0, self.num_layers - 1)]
+
+    def _fp8_layer(self, layer: int) -> Layer:
+        stored = self._layer(layer)
+        if stored.keys.itemsize != 1:
+            raise ValueError(f"only an fp8 cache has scales, and this one is {stored.keys.dtype}")
+        return stored
 
     def _read_scale(self, name: str, given: object, target: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         if target is None:
@@ -157,6 +203,7 @@ class PagedKVCache(Handled):
         return target, scale
 
 
+@torch.inference_mode(False)  # so that `key` and `value` are writable in every mode
 def allocate(
     spec: AttentionSpec, num_layers: int, num_pages: int, page_size: int, device: torch.device
 ) -> PagedKVCache:
@@ -175,7 +222,15 @@ def allocate(
         [Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)]
     )
     add_summaries(cache, spec)
+    learn(cache, spec)
     return cache
+
+
+def learn(cache: PagedKVCache, spec: AttentionSpec) -> None:
+    """Note how a spec that fits the cache reads its bytes, for the calls that move tokens with no backend at hand."""
+    cache._kv_dtype = spec.kv_dtype
+    if spec.summary and cache._layers[0].summaries is not None:
+        cache._block_size = spec.summary.block_size
 
 
 def add_summaries(cache: PagedKVCache, spec: AttentionSpec) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvattn.cache import paged
+from kvattn.cache import aliasing, paged
 from kvattn.cache.paged import Layer, PagedKVCache
 from kvattn.calls.arguments import Arguments
-from kvattn.common import checks
+from kvattn.common import checks, overlap
 from kvattn.planning import arrays
 from kvattn.planning.arrays import Array
 from kvattn.planning.plan import Maker, Plan
@@ -29,6 +29,7 @@ class Checker:
         self._maker = maker
         self._spec, self._page_size, self._device = maker.spec, maker.page_size, maker.device
         self._scale = float(maker.spec.scale)
+        self._rotated = (maker.spec.rotary.dim or maker.spec.head_dim) if maker.spec.rotary else 0
         self._fitting_form: object = None
 
     def call(self, given: Arguments) -> Call[Any]:
@@ -38,12 +39,12 @@ class Checker:
         stored = self.layer(cache, layer) if selected is None else cache._layer(layer)
         tokens = checks.token_rows("q", q, None, spec.num_q_heads, spec.head_dim, spec.dtype, self._device)
         if kv is not None:
-            self.kv(*kv, tokens)
+            self.kv(stored, *kv, tokens)
         step = self.step(plan, cache, "q", tokens, kv is not None)
         if out is None:
             out = q.new_empty(tokens, spec.num_q_heads, spec.value_dim)
         else:
-            self._out(out, q, tokens)
+            self._out(out, q, stored)
         checks.instance("return_lse", return_lse, bool)
         lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or return_selection else None
         sinks = None if sinks is None else self._per_head("sinks", sinks)
@@ -57,6 +58,7 @@ class Checker:
         if not isinstance(cache, PagedKVCache) or cache._form != self._fitting_form:
             paged.check_fits(cache, self._spec, self._page_size, self._device)
             self._fitting_form = cache._form
+        paged.learn(cache, self._spec)
 
     def layer(self, cache: PagedKVCache, layer: int) -> Layer:
         """The layer's storage, with summaries if the spec needs them."""
@@ -68,18 +70,23 @@ class Checker:
             )
         return stored
 
-    def kv(self, k: Tensor, v: Tensor, tokens: int | None) -> int:
+    def kv(self, stored: Layer, k: Tensor, v: Tensor, tokens: int | None) -> int:
         """Returns the number of rows, which may be any if `tokens` is None."""
         spec = self._spec
         tokens = checks.token_rows("k", k, tokens, spec.num_kv_heads, spec.head_dim, spec.dtype, self._device)
-        return checks.token_rows("v", v, tokens, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
+        checks.token_rows("v", v, tokens, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
+        aliasing.check_write(stored, k, v, self._rotated)
+        return tokens
 
-    def _out(self, out: Tensor, q: Tensor, tokens: int) -> None:
+    def _out(self, out: Tensor, q: Tensor, stored: Layer) -> None:
         spec = self._spec
-        checks.token_rows("out", out, tokens, spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
+        checks.token_rows("out", out, q.shape[0], spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
         checks.writable("out", out)
-        if tokens and out.data_ptr() == q.data_ptr():
-            raise ValueError("out must not share memory with q, which may be read after out is first written")
+        storage = out.untyped_storage()
+        for name, read in (("q", q), ("the cache", stored.keys), ("the cache", stored.values)):
+            # Every layer's call comes here, so only a tensor that may well overlap is looked at closely.
+            if (read.untyped_storage() is storage or read.data_ptr() == out.data_ptr()) and overlap.between(out, read):
+                raise ValueError(f"out must not share memory with {name}, which may be read after out is first written")
 
     def _slopes(self, slopes: Tensor) -> Tensor:
         """Returns them as the providers take them."""

@@ -31,7 +31,8 @@ def _attend(
     return_lse: bool,
 ) -> Tensor:
     kv: Any = None if k is None and v is None else (k, v)
-    given = Arguments(layer, q, kv, resolve(plan), resolve(cache), sinks, slopes, out, return_lse, selected)
+    checked = resolve(backend)._cache_for(resolve(cache))  # tracing could not check it
+    given = Arguments(layer, q, kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected)
     result = resolve(backend)._run(given)
     return result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 

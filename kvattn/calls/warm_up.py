@@ -1,5 +1,6 @@
 """Runs a tiny step down every path that serving can take, so that nothing is left to compile."""
 
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -50,6 +51,9 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
                 backend.summary_decode(0, q, plan, return_selection=True, **call)
         backend.write(0, k, v, plan, cache=cache)
         backend.attend(0, q, plan, cache=cache)
+        if not spec.summary:  # the schedule for a table whose rows lie end to end, which no static plan has
+            step = replace(plan._step, block_table=plan._step.block_table[:1], table_rows=plan._step.query_start[:1])
+            backend._provider.plan(step, plan._work)
 
 
 def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned: bool) -> PagedKVCache:

@@ -31,6 +31,14 @@ def integer(name: str, value: object, low: int = 1, high: int = MAX_PAGES) -> in
     return value
 
 
+def integers(name: str, values: object, low: int, high: int) -> list[int]:
+    """A list or a tensor of them, as a list. A tensor on the device costs a wait."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Sequence):
+        raise TypeError(f"{name} must be a list of integers, got {type(listed).__name__}")
+    return [integer(f"{name}[{index}]", value, low, high) for index, value in enumerate(listed)]
+
+
 def positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")

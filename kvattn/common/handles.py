@@ -17,7 +17,9 @@ class Handled:
 
     def __init__(self) -> None:
         _OBJECTS[id(self)] = self
-        self._handle = torch.from_numpy(np.array([id(self)], np.int64))
+        # Operators count as changing a handle, which an inference tensor would refuse outside that mode.
+        with torch.inference_mode(False):
+            self._handle = torch.from_numpy(np.array([id(self)], np.int64))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Give a copy a handle of its own."""

@@ -74,6 +74,26 @@ def read(name: str, given: object, shape: Sequence[int | str], device: torch.dev
     return Array(given.cpu().numpy() if checked else None, given, given.shape)
 
 
+def rows_of(name: str, given: object, boolean: bool = False) -> list[NDArray[Any]] | None:
+    """Each row of a list of lists, or None for anything else."""
+    if not isinstance(given, (list, tuple, range)) or not all(hasattr(row, "__len__") for row in given):
+        return None
+    if any(isinstance(row, torch.Tensor) for row in given):
+        raise TypeError(f"{name} must be one tensor or a list of lists, got a list of tensors")
+    rows = [_from_lists(name, row, ["columns"], boolean) for row in given]
+    if any(row.ndim != 1 for row in rows):
+        raise ValueError(f"{name} must be a list of flat lists, got deeper nesting")
+    return rows
+
+
+def padded(rows: list[NDArray[Any]], boolean: bool = False) -> NDArray[Any]:
+    """One array, with -1 after the end of each row."""
+    table: NDArray[Any] = np.full((len(rows), max(map(len, rows), default=0)), -1, np.bool_ if boolean else np.int64)
+    for target, row in zip(table, rows, strict=True):
+        target[: len(row)] = row
+    return table
+
+
 def _on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
@@ -111,19 +131,10 @@ def _dense_strides(shape: tuple[int, ...]) -> list[int]:
 def _from_lists(name: str, given: object, shape: Sequence[int | str], boolean: bool) -> NDArray[Any]:
     if not isinstance(given, (list, tuple, range, np.ndarray)):
         raise TypeError(f"{name} must be a list or a tensor, got {type(given).__name__}")
-    if len(shape) == 2 and not isinstance(given, np.ndarray) and all(hasattr(row, "__len__") for row in given):
-        if any(isinstance(row, torch.Tensor) for row in given):
-            raise TypeError(f"{name} must be one tensor or a list of lists, got a list of tensors")
-        rows = [_from_lists(name, row, ["columns"], boolean) for row in given]
-        if any(row.ndim != 1 for row in rows):
-            raise ValueError(f"{name} must be a list of flat lists, got deeper nesting")
-        width = max(map(len, rows), default=0)
-        if boolean and any(len(row) != width for row in rows):
-            raise ValueError(f"{name} must have rows of one length, got lengths {sorted(set(map(len, rows)))}")
-        table: NDArray[Any] = np.full((len(rows), width), -1, np.bool_ if boolean else np.int64)
-        for target, row in zip(table, rows, strict=True):
-            target[: len(row)] = row
-        return table
+    if len(shape) == 2 and (rows := rows_of(name, given, boolean)) is not None:
+        if boolean and len(lengths := set(map(len, rows))) > 1:
+            raise ValueError(f"{name} must have rows of one length, got lengths {sorted(lengths)}")
+        return padded(rows, boolean)
     try:
         values = np.array(given)
     except ValueError:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvattn.common.handles import Handled
+from kvattn.planning import tables
 from kvattn.planning.step import Limits, Step
 from kvattn.spec import AttentionSpec
 
@@ -55,9 +56,14 @@ class StaticBuffers:
             if self._mask is None:
                 self._mask = step.mask.new_empty(self.limits.tokens, self.limits.query_len)
             mask = _copy(step.mask, self._mask)
+        if step.table_rows is None:
+            _copy(step.block_table, self._table)
+        else:
+            tables.spread(step.block_table, step.table_rows, self._table)
         return dataclasses.replace(
             step,
-            block_table=_copy(step.block_table, self._table),
+            block_table=self._table,
+            table_rows=None,
             slots=_copy(step.slots, self._slots),
             positions=_copy(step.positions, self._positions),
             mask=mask,

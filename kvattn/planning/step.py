@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata
-from kvattn.planning import arrays, trees
+from kvattn.planning import arrays, tables, trees
 from kvattn.planning.arrays import Array
 from kvattn.spec import AttentionSpec
 
 UNBOUNDED = 2 * checks.MAX_CONTEXT  # further than any key can be from any row
 DERIVED = -1  # as a count of slots or positions: none were given
-_UNSIGNED = {4: np.uint32, 8: np.uint64}
 
 
 class Limits(NamedTuple):
@@ -63,7 +62,8 @@ class Step:
     max_kv_len: int
     lengths: Lengths | None
     pages_needed: int  # the smallest cache that holds every page the host saw in use
-    table_rows: torch.Tensor | None = None  # int32 [requests]: each one's row of the table. For the kernels alone.
+    # int32 [requests]: each one's row of a table of one column, from which its pages run on. Never in a static plan.
+    table_rows: torch.Tensor | None = None
     # A packed mask over all keys, as `visibility.Bits`. Only for a step with `lengths`.
     bits: tuple[torch.Tensor, torch.Tensor] | None = None
     force_dense: torch.Tensor | None = None  # bool [requests]; read only while planning
@@ -81,15 +81,23 @@ class Step:
 
 
 def make_step(
-    metadata: AttentionMetadata, spec: AttentionSpec, page_size: int, device: torch.device, limits: Limits | None
+    metadata: AttentionMetadata,
+    spec: AttentionSpec,
+    page_size: int,
+    device: torch.device,
+    limits: Limits | None,
+    plain_table: bool = False,
 ) -> Step:
-    """Check everything that the host can see, then upload. Never waits for the device."""
+    """Check everything that the host can see, then upload. Never waits for the device.
+
+    With `plain_table` the step has no `table_rows`, whatever that costs.
+    """
     checks.instance("metadata", metadata, AttentionMetadata)
     kv_lens = arrays.read("kv_lens", metadata.kv_lens, ["requests"], device)
     most_requests = limits.requests if limits else checks.MAX_REQUESTS
     requests = checks.integer("the number of requests", kv_lens.shape[0], 0, most_requests)
     query_start = arrays.read("query_start", metadata.query_start, [requests + 1], device)
-    table = arrays.read("block_table", metadata.block_table, [requests, "pages"], device)
+    table = tables.Table.read(metadata.block_table, requests, device, pad=plain_table)
     slots, positions = read_tokens(metadata.slot_mapping, metadata.positions, spec, device)
     mask = None
     if metadata.mask is not None:
@@ -119,12 +127,12 @@ def make_step(
     if mask:
         _check_mask_width(mask, metadata.max_query_len, query_start.host)
     if kv_lens.host is not None:
-        bounds = {"max_kv_len": max_kv_len, "what block_table's width holds": table.shape[1] * page_size}
+        bounds = {"max_kv_len": max_kv_len, "what block_table's width holds": table.width * page_size}
         if spec.rotary and positions is None and parents is None:
             bounds["rotary.max_positions"] = spec.rotary.max_positions
         _check_range("kv_lens", kv_lens.host, bounds)
-    if lengths and table.host is not None:
-        pages_needed = max(pages_needed, _pages_in_use(table.host, lengths, left, page_size))
+    if lengths and table.ids.host is not None:
+        pages_needed = max(pages_needed, table.pages_in_use(lengths.q_lens, lengths.kv_lens, left, page_size))
     tree = None
     if parents:
         longest = arrays.extent(lengths.q_lens)[1] if lengths else max_query_len
@@ -139,13 +147,16 @@ def make_step(
         device,
         (query_start, torch.int32),
         (kv_lens, torch.int32),
-        (table, torch.int32),
+        (table.ids, torch.int32),
         (slots, torch.int64),
         (positions, torch.int64),
         (mask, torch.bool),
         (force_dense if spec.summary else None, torch.bool),
         (tree, torch.int32),
+        (table.rows, torch.int32),
     )
+    if (row_bounds := tensors[8]) is not None and lengths is None:
+        tensors[1] = tables.within_rows(tensors[1], row_bounds, page_size)
     return Step(
         query_start=tensors[0],
         kv_lens=tensors[1],
@@ -159,9 +170,10 @@ def make_step(
         left=left,
         right=0 if causal and mask is None else left,
         max_query_len=min(max_query_len, mask.shape[1]) if mask else max_query_len,
-        max_kv_len=min(max_kv_len, table.shape[1] * page_size),
+        max_kv_len=min(max_kv_len, table.width * page_size),
         lengths=lengths,
         pages_needed=pages_needed,
+        table_rows=None if row_bounds is None else row_bounds[:-1],
         force_dense=tensors[6],
         tree=tensors[7],
         parent_count=parents.shape[0] if parents else DERIVED,
@@ -245,33 +257,3 @@ def _check_mask_width(mask: Array, max_query_len: int | None, starts: NDArray[An
         max_query_len = int(np.diff(starts).max(initial=0))
     if max_query_len and mask.shape[1] != max_query_len:
         raise ValueError(f"mask must have max_query_len ({max_query_len}) columns, got shape {list(mask.shape)}")
-
-
-def _pages_in_use(table: NDArray[Any], lengths: Lengths, left: int, page_size: int) -> int:
-    """One more than the highest page id that the step reads or writes. Refuses a negative one."""
-    # Read as unsigned, a negative id is higher than any other, so one maximum finds both.
-    ids, width = table.ravel().view(_UNSIGNED[table.itemsize]), table.shape[1]
-    if ids.size:  # the table's highest entry is the answer if it is in use, as it is wherever padding is zeros
-        request, column = divmod(int(ids.argmax()), width)
-        q_len, kv_len, page = lengths.q_lens.item(request), lengths.kv_lens.item(request), table.item(request, column)
-        if page >= 0 and q_len and (kv_len - q_len - left) // page_size <= column < -(-kv_len // page_size):
-            return page + 1
-
-    (requests,) = (lengths.q_lens * lengths.kv_lens).nonzero()
-    if not requests.size:
-        return 0
-    # A request uses one run of `ids`. These are the runs' edges: start, end, start, end, and so on.
-    kv_lens, edges = lengths.kv_lens[requests], (requests * width).repeat(2)
-    edges[1::2] += (kv_lens + (page_size - 1)) // page_size
-    if left != UNBOUNDED:
-        edges[::2] += np.maximum(kv_lens - lengths.q_lens[requests] - left, 0) // page_size
-    highest = np.maximum.reduceat(ids[: edges.item(-1)], edges[:-1])[::2].view(table.dtype)
-    low, high = arrays.extent(highest)
-    if low >= 0:
-        return high + 1
-    start = edges[::2][(highest < 0).argmax()]
-    request, column = divmod(start + (table.ravel()[start:] < 0).argmax(), width)
-    raise ValueError(
-        f"block_table[{request}][{column}] must be a page id, since kv_lens[{request}] is "
-        f"{lengths.kv_lens[request]}, got {table[request, column]}"
-    )

@@ -17,6 +17,8 @@ from kvattn.metadata import AttentionMetadata
 from kvattn.planning.arrays import capturing
 from kvattn.planning.step import UNBOUNDED, Lengths, Limits, Step, make_step
 from kvattn.providers.base import Call, Provider
+from kvattn.providers.torch import paging, visibility
+from kvattn.providers.torch.visibility import Reach, Rules, Viewers
 from kvattn.spec import AttentionSpec
 
 Tensor = torch.Tensor
@@ -85,12 +87,19 @@ class FlashInferProvider(Provider[FlashInferWork]):
         """FlashInfer trusts its metadata, so all of it is checked on the host, wherever it came from."""
         self._refuse_capture()
         given = step.query_start, step.kv_lens, step.block_table[: len(step.kv_lens)]
-        arrays = (x.to("cpu", copy=True) for x in given)
-        metadata = AttentionMetadata(*arrays, max_query_len=step.max_query_len, max_kv_len=step.max_kv_len)
+        query_start, kv_lens, table = (x.to("cpu", copy=True) for x in given)
+        rows: Any = table if step.table_rows is None else _as_lists(step.block_table, step.table_rows)
+        metadata = AttentionMetadata(
+            query_start, kv_lens, rows, max_query_len=step.max_query_len, max_kv_len=step.max_kv_len
+        )
         checked = make_step(metadata, self._unrotated, self.page_size, torch.device("cpu"), None)
         assert checked.lengths is not None
         if (tokens := checked.lengths.query_start[-1]) > step.max_tokens:
-            raise ValueError(f"slot_mapping, positions and mask must cover {tokens} tokens, got {step.max_tokens}")
+            raise ValueError(f"each array with an entry per token must cover {tokens} tokens, got {step.max_tokens}")
+        if step.tree is not None:
+            lost = visibility.is_lost(step, torch.arange(tokens, device=self.device), Rules.of(step)).nonzero()
+            if len(lost):
+                raise ValueError(f"parents[{int(lost[0])}] must be -1 or an earlier new token of the same request")
         writing = self._writer.plan(step, reserved and reserved.writing)
         work = reserved or FlashInferWork(writing)
         work.checked, work.share = checked, self._share(step, checked.lengths)
@@ -118,7 +127,7 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def store(self, layer: Layer, kv: tuple[Tensor, Tensor], slots: Tensor, positions: Tensor | None) -> None:
         self._writer.store(layer, kv, slots, positions)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def attend(self, call: Call[FlashInferWork]) -> None:
         step, work, layer = call.step, call.work, call.layer
         tokens, share = _check_fits(work.checked, layer, call.q), work.share
@@ -147,32 +156,28 @@ class FlashInferProvider(Provider[FlashInferWork]):
         for index, (q_len, kv_len) in enumerate(zip(lengths.q_lens.tolist(), lengths.kv_lens.tolist(), strict=True)):
             if q_len and kv_len:
                 new = range(max(q_len - kv_len - step.right, 0), q_len)
-                requests.append((index, new, range(max(kv_len - q_len - step.left, 0), kv_len)))
+                requests.append((index, new, Reach(step.left, step.right).keys(range(kv_len - q_len, kv_len), kv_len)))
                 rows.append(torch.arange(new.start, new.stop) + int(lengths.query_start[index]))
         if not requests:
             return _Share([], torch.empty(0), None, None)
         live = torch.cat(rows).to(self.device)
-        if step.mask is None and step.right in (0, UNBOUNDED):
+        if step.mask is None and step.tree is None and step.right in (0, UNBOUNDED):
             return _Share(requests, live, None, None)
         masks = [self._visible(step, int(lengths.query_start[index]), new, keys) for index, new, keys in requests]
         blind = live[~torch.cat([mask.any(1) for mask in masks])]
         return _Share(requests, live, torch.cat([mask.flatten() for mask in masks]), blind)
 
     def _visible(self, step: Step, first_token: int, new: range, keys: range) -> Tensor:
-        row = torch.arange(new.start, new.stop, device=self.device)[:, None]
-        column = torch.arange(keys.start, keys.stop, device=self.device) - (keys.stop - new.stop)  # 0 at the first new
-        visible = (column - row >= -step.left) & (column - row <= step.right)
-        if step.mask is not None:
-            visible &= (column < 0) | step.mask[first_token + row, column.clamp(min=0)]
-        return visible
+        token = first_token + torch.arange(new.start, new.stop, device=self.device)[:, None]
+        rows = Viewers(token, first_token, keys.stop - new.stop, keys.stop, Rules.of(step))
+        return visibility.sees(step, rows, torch.arange(keys.start, keys.stop, device=self.device))[0]
 
     def _planned_wrapper(self, step: Step, work: FlashInferWork, spacing: tuple[int, int]) -> Any:
-        spec, share, table = self.spec, work.share, work.checked.block_table.numpy().astype(np.int64)
-        size = 1 if spec.window else self.page_size
+        spec, share, size = self.spec, work.share, 1 if self.spec.window else self.page_size
         pages = []
         for index, _, keys in share.requests:
-            firsts = np.arange(keys.start, keys.stop, size)
-            pages.append(table[index, firsts // self.page_size] * spacing[0] + firsts % self.page_size * spacing[1])
+            slots = paging.slots_of(work.checked, index, torch.arange(keys.start, keys.stop, size), self.page_size)
+            pages.append((slots // self.page_size * spacing[0] + slots % self.page_size * spacing[1]).numpy())
         if max(own.max() for own in pages) >= 2**31:
             _refuse("a windowed cache is read by token, and this one has too many for FlashInfer's indices")
         lists = (
@@ -205,6 +210,10 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def _refuse_capture(self) -> None:
         if capturing(self.device):
             _refuse("it plans on the host, so a CUDA graph cannot capture it")
+
+
+def _as_lists(ids: Tensor, starts: Tensor) -> list[Any]:
+    return np.split(ids[:, 0].cpu().numpy(), starts[1:].tolist())
 
 
 def _check_fits(checked: Step, layer: Layer, rows: Tensor | None) -> int:

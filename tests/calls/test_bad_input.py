@@ -256,3 +256,10 @@ def test_copies_whose_order_would_matter_are_refused(sources, targets):
         cache.copy_pages(sources, targets)
     cache.copy_pages([0, 0, 0], [0, 3, 4])
     assert cache.key(0)[:5, 0, 0, 0].tolist() == [1, 0, 0, 1, 1]
+
+
+def test_compiled_call_checks_the_cache_that_it_is_given():
+    backend, other = make_backend("torch"), make_backend("torch", page_size=32).cache
+    plan = backend.plan(STEP)
+    with pytest.raises(ValueError, match=r"cache.key\(0\) must have shape"):
+        torch.compile(lambda q: backend.attend(0, q, plan, cache=other), backend="eager")(ones(3, 4, 64))

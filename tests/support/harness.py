@@ -160,11 +160,29 @@ class Batch:
 
     def metadata(self, on_device=False, **options):
         arrays = [self.starts, [kv_len for _, kv_len in self.requests], self.table]
+        if on_device and isinstance(options.get("parents"), list):
+            options["parents"] = resident(options["parents"])
         return AttentionMetadata(*(map(resident, arrays) if on_device else arrays), **options)
 
     def random_mask(self):
         shape = (len(self.q), max([1, *(q_len for q_len, _ in self.requests)]))
         return (torch.rand(shape, generator=self.random) < 0.6).to(DEVICE)
+
+    def random_parents(self):
+        """Trees with several roots, and with branches both deep and bushy. A padding row's parent is nonsense."""
+        parents = []
+        for q_len, _ in self.requests:
+            draws = torch.rand(q_len, 2, generator=self.random).tolist()
+            parents += [t - 1 if deep < 0.6 else int(pick * (t + 1)) - 1 for t, (deep, pick) in enumerate(draws)]
+        return parents + [0] * (len(self.q) - len(parents))
+
+    def tree_positions(self, parents):
+        if parents is None:
+            return None
+        positions = []
+        for request, (q_len, kv_len) in enumerate(self.requests):
+            positions += [kv_len - q_len + len(path) - 1 for path in oracle.paths(parents[self.rows(request)])]
+        return positions
 
     def rotated(self, x, request, positions):
         rows, (q_len, kv_len), rotary = self.rows(request), self.requests[request], self.spec.rotary
@@ -176,8 +194,8 @@ class Batch:
     def rows(self, request):
         return slice(self.starts[request], self.starts[request + 1])
 
-    def expected(self, *, sinks=None, alibi_slopes=None, mask=None, causal=None, positions=None):
-        spec = self.spec
+    def expected(self, *, sinks=None, alibi_slopes=None, mask=None, causal=None, positions=None, parents=None):
+        spec, positions = self.spec, self.tree_positions(parents) if positions is None else positions
         out = torch.zeros(len(self.q), spec.num_q_heads, spec.value_dim, dtype=torch.float64, device=DEVICE)
         lse = torch.full_like(out[..., 0], -math.inf)
         for request, (q_len, _) in enumerate(self.requests):
@@ -193,6 +211,7 @@ class Batch:
                     sinks=sinks,
                     slopes=alibi_slopes,
                     mask=None if mask is None else mask[rows],
+                    parents=None if parents is None else parents[rows],
                 )
         return out, lse
 
@@ -220,21 +239,23 @@ class Batch:
                     slack = 1e-5 + precision.tiny * precision.eps * float(scale.max())
                     torch.testing.assert_close(got[-q_len:], want, rtol=precision.eps * 0.51, atol=slack)
 
-    def forward_and_check(self, *, on_device=False, out_plan=None, return_lse=True, mask=None, causal=None, **per_head):
-        plan = self.backend.plan(self.metadata(on_device, mask=mask, causal=causal), out=out_plan)
+    def forward_and_check(
+        self, *, on_device=False, out_plan=None, return_lse=True, mask=None, causal=None, parents=None, **per_head
+    ):
+        plan = self.backend.plan(self.metadata(on_device, mask=mask, causal=causal, parents=parents), out=out_plan)
         out = torch.full((*self.q.shape[:2], self.spec.value_dim), math.nan, dtype=self.spec.dtype, device=DEVICE)
         result = self.backend.forward(
             0, self.q, self.k, self.v, plan, out=out, return_lse=return_lse, cache=self.cache, **per_head
         )
-        self.check_stored()
-        self.check(result, mask=mask, causal=causal, **per_head)
+        self.check_stored(self.tree_positions(parents))
+        self.check(result, mask=mask, causal=causal, parents=parents, **per_head)
         return result
 
-    def attend_and_check(self, *, on_device=False, mask=None, causal=None, **per_head):
+    def attend_and_check(self, *, on_device=False, mask=None, causal=None, parents=None, **per_head):
         """Skips the write kernel, which is most of the interpreter's time."""
-        plan = self.backend.plan(self.fill_new_tokens().metadata(on_device, mask=mask, causal=causal))
+        plan = self.backend.plan(self.fill_new_tokens().metadata(on_device, mask=mask, causal=causal, parents=parents))
         result = self.backend.attend(0, self.q, plan, return_lse=True, cache=self.cache, **per_head)
-        self.check(result, mask=mask, causal=causal, **per_head)
+        self.check(result, mask=mask, causal=causal, parents=parents, **per_head)
         return result
 
 

@@ -17,15 +17,31 @@ def rotate(x, positions, theta, dim=None, interleaved=False):
     return x
 
 
-def attend(q, k, v, *, scale, causal=True, window=None, soft_cap=None, sinks=None, slopes=None, mask=None):
+def paths(parents):
+    """For each token of a tree, the tokens from its root down to itself."""
+    found = []
+    for token, parent in enumerate(parents):
+        found.append([*(found[parent] if parent >= 0 else []), token])
+    return found
+
+
+def attend(
+    q, k, v, *, scale, causal=True, window=None, soft_cap=None, sinks=None, slopes=None, mask=None, parents=None
+):
     """One request: q is `[q_len, q_heads, dim]`, k and v `[kv_len, kv_heads, dim]`. Returns (out, lse)."""
     q, k, v = q.double(), k.double(), v.double()
     (q_len, heads, _), kv_len = q.shape, len(k)
     j = torch.arange(kv_len, device=q.device)[None, :]
     p = torch.arange(kv_len - q_len, kv_len, device=q.device)[:, None]
     allowed = torch.ones(q_len, kv_len, dtype=torch.bool, device=q.device)
+    new = min(q_len, kv_len)
+    if parents is not None:
+        mask = torch.zeros(q_len, q_len, dtype=torch.bool)
+        for row, path in zip(mask, paths(parents), strict=True):
+            row[path] = True
+        p = kv_len - q_len + mask.to(q.device).sum(1, keepdim=True) - 1
+        j[0, kv_len - new :] = p[q_len - new :, 0]
     if mask is not None:
-        new = min(q_len, kv_len)
         allowed[:, kv_len - new :] = mask[:, q_len - new : q_len]
     elif causal:
         allowed &= j <= p

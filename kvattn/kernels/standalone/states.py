@@ -57,7 +57,8 @@ def _merge_states(
 
     state = empty_state(_ROWS, _CHANNELS)
     for _ in range(parts):
-        offset = tl.load(lse_at, token < tokens, other=NEVER) / LN_2
+        offset = tl.load(lse_at, token < tokens, other=NEVER)
+        offset = tl.where(offset == -NEVER, NEVER, offset) / LN_2  # FlashAttention-2 marks an empty row with +inf
         values = tl.load(out_at, live & (offset != NEVER)[:, None], other=0.0).to(tl.float32)
         state = combine(state, State(values, offset, tl.full([_ROWS], 1.0, tl.float32)))
         out_at += outs.part_stride

@@ -74,7 +74,8 @@ def _fold(spec: AttentionSpec, q: torch.Tensor) -> torch.Tensor:
 
 def merge(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Join `[parts, tokens, heads, dim]` by their LSEs."""
-    empty = lses == -math.inf
+    empty = lses.isinf()
+    lses = lses.masked_fill(empty, -math.inf)
     weights = lses.softmax(0).masked_fill(empty, 0)
     out = (outs.float().masked_fill(empty[..., None], 0) * weights[..., None]).sum(0)
     return out.to(outs.dtype), lses.logsumexp(0)

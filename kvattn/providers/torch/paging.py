@@ -3,15 +3,18 @@
 import torch
 
 from kvattn.common.checks import UNPAGED
+from kvattn.planning.step import Step
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # fp8 has no indexed copy, and integers keep every bit
 
 
-def slots_of(table: torch.Tensor, requests: torch.Tensor | int, keys: torch.Tensor, page_size: int) -> torch.Tensor:
-    """The slot of each key position; negative where there is none."""
-    columns = keys // page_size
+def slots_of(step: Step, requests: torch.Tensor | int, keys: torch.Tensor, page_size: int) -> torch.Tensor:
+    """The slot of each key of a request; negative where there is none. Past the request's length it may be any."""
+    table, columns = step.block_table, keys // page_size
     if not table.numel():
         return torch.full_like(keys, -1)
+    if step.table_rows is not None:
+        table, columns, requests = table.T, step.table_rows[requests] + columns, 0
     pages = table[requests, columns.clamp(0, table.shape[1] - 1)].long()
     first = pages if page_size == UNPAGED else pages * page_size
     return (first + keys % page_size).where((keys >= 0) & (columns < table.shape[1]), -1)

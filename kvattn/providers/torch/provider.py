@@ -8,17 +8,21 @@ import torch
 from kvattn.cache.paged import Layer
 from kvattn.planning.step import Limits, Step
 from kvattn.providers.base import Call, Provider
-from kvattn.providers.torch import arithmetic, paging
+from kvattn.providers.torch import arithmetic, paging, visibility
 from kvattn.providers.torch.arithmetic import Keys
 from kvattn.providers.torch.sparse import TorchSummaries
 from kvattn.providers.torch.tokens import Tokens, TorchWork, locate
+from kvattn.providers.torch.visibility import Reach, Rules, Viewers
 from kvattn.spec import AttentionSpec
 
 _BLOCK_ELEMENTS = 1 << 24  # in a block's scores, or in its gathered keys: 64 MiB of float32
 _INVARIANT_KEYS = 1024
+_WINDOW_ROWS = 128  # in a block, however narrow the window: with fewer, Python's time would outweigh the scores'
 
 
 class TorchProvider(Provider[TorchWork]):
+    """It writes under `inference_mode`, the one mode that may change a tensor wherever that was made."""
+
     name = "torch"
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
@@ -28,12 +32,13 @@ class TorchProvider(Provider[TorchWork]):
     def reserve(self, limits: Limits) -> TorchWork:
         return TorchWork.empty(limits.requests, self.device, static=True)
 
+    @torch.inference_mode()
     def plan(self, step: Step, reserved: TorchWork | None) -> TorchWork:
         work = reserved or TorchWork.empty(len(step.kv_lens), self.device, static=False)
         work.fill(step)
         return work
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def prepare(
         self,
         step: Step,
@@ -50,7 +55,7 @@ class TorchProvider(Provider[TorchWork]):
             return q
         return arithmetic.rotate(q, tokens.rotary_position, self.turns).to(q.dtype)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def store(
         self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
     ) -> None:
@@ -61,12 +66,12 @@ class TorchProvider(Provider[TorchWork]):
         paging.store(layer.values, layer.v_scale, self.spec.kv_dtype, slots, v)
         self.summarise(layer, slots)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
         if self._sparse and len(slots):
             self._sparse.summarise(layer, slots)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def attend(self, call: Call[TorchWork]) -> None:
         step, work = call.step, call.work
         # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
@@ -83,6 +88,9 @@ class TorchProvider(Provider[TorchWork]):
                     self._attend_request(call, request, rows, kv_len)
                 if self._sparse and rows and (may_be_sparse or call.report):
                     self._sparse.overwrite(call, request, kv_len)
+            if step.tree is not None:
+                lost = visibility.is_lost(step, torch.arange(len(call.q), device=self.device), Rules.of(step))
+                _fill(call, lost, math.nan, math.nan)
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
@@ -90,27 +98,23 @@ class TorchProvider(Provider[TorchWork]):
         """With lengths known on the host, a request's keys are gathered once for all of its rows."""
         if not rows:
             return
-        step, layer, prefix = call.step, call.layer, kv_len - len(rows)
+        step, layer, cached = call.step, call.layer, kv_len - len(rows)
         spec = self.spec if call.scale == self.spec.scale else replace(self.spec, scale=call.scale)
-        first = max(prefix - step.left, 0)
+        rules, reach, first = Rules.of(step), Reach.of(step, rows), max(cached - step.left, 0)
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
-        slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(keys < kv_len, -1)
-        k, v = self._load(layer, slots[None])
+        k, v = self._load(layer, paging.slots_of(step, request, keys, self.page_size).where(keys < kv_len, -1)[None])
         plain = spec.soft_cap is None and call.lse is None and call.sinks is None and call.slopes is None
         plain &= spec.dtype != torch.float32 or self.device.type != "cuda"  # where SDPA drops some of float32's bits
-        block = max(_BLOCK_ELEMENTS // (spec.num_q_heads * len(keys)), 1)
+        # Every row of a block is scored against all of the block's keys, so a narrow window wants a short block.
+        block = max(sum(reach), _WINDOW_ROWS)
+        block = max(min(block, _BLOCK_ELEMENTS // (spec.num_q_heads * min(block + sum(reach), len(keys)))), 1)
         for begin in range(0, len(rows), block):
             end = min(begin + block, len(rows))
-            low = max(prefix + begin - step.left - first, 0)
-            seen = slice(low, max(prefix + end + step.right - first, low + 1))
-            tokens = slice(rows.start + begin, rows.start + end)
-            distance = keys[seen] - torch.arange(prefix + begin, prefix + end, device=self.device)[:, None]
-            visible = (distance >= -step.left) & (distance <= step.right) & (keys[seen] < kv_len)
-            if step.mask is not None:
-                visible &= _tree(step.mask[tokens], (keys[seen] - prefix).expand_as(visible))
-            if step.bits is not None and kv_len:
-                bit = step.bits[1][tokens, None] + keys[seen]
-                visible &= (step.bits[0][bit >> 3] >> (bit & 7)) & 1 != 0
+            near = reach.keys(range(cached + begin, cached + end), kv_len)
+            low = max(near.start - first, 0)
+            seen, tokens = slice(low, max(near.stop - first, low + 1)), slice(rows.start + begin, rows.start + end)
+            token = torch.arange(tokens.start, tokens.stop, device=self.device)[:, None]
+            visible, distance = visibility.sees(step, Viewers(token, rows.start, cached, kv_len, rules), keys[seen])
             q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None, None], distance[None])
             if plain:
                 call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
@@ -126,7 +130,7 @@ class TorchProvider(Provider[TorchWork]):
         assert call.scale == spec.scale and step.bits is None
         located = locate(step, work, tokens, self.page_size)
         longest = step.block_table.shape[1] * self.page_size if work.static else step.max_kv_len
-        span = max(min(longest, 2 * step.left + 1), 1)
+        span = max(min(longest, visibility.widest(step, tokens if work.static else min(step.max_query_len, tokens))), 1)
         # torch picks its kernels by shape, so invariant bits need shapes that no batch can change.
         width = _INVARIANT_KEYS if spec.batch_invariant else span
         per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), spec.num_q_heads)
@@ -145,13 +149,12 @@ class TorchProvider(Provider[TorchWork]):
 
     def _gather(self, step: Step, layer: Layer, located: Tokens, rows: torch.Tensor, offsets: range) -> Keys:
         """Each row's own keys, at these offsets from the start of its window."""
-        request, position, prefix, kv_len = (x[rows, None] for x in located[:4])
-        keys = (position - step.left).clamp(min=0) + torch.arange(offsets.start, offsets.stop, device=self.device)
-        visible = (keys - position <= located.right) & (keys < kv_len) & ~located.padding[rows, None]
-        if step.mask is not None and step.mask.numel():
-            visible &= _tree(step.mask[rows.clamp(max=len(step.mask) - 1)], keys - prefix) | ~located.masked
-        slots = paging.slots_of(step.block_table, request, keys, self.page_size).where(visible, -1)
-        return Keys(*self._load(layer, slots), visible[:, None, None], (keys - position)[:, None])
+        viewers = located.viewers(rows)
+        keys = visibility.first_key(step, viewers) + torch.arange(offsets.start, offsets.stop, device=self.device)
+        visible, distance = visibility.sees(step, viewers, keys)
+        visible &= ~located.padding[rows, None]
+        slots = paging.slots_of(step, located.request[rows, None], keys, self.page_size).where(visible, -1)
+        return Keys(*self._load(layer, slots), visible[:, None, None], distance[:, None])
 
     def _load(self, layer: Layer, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         k = paging.load(layer.keys, layer.k_scale, self.spec.kv_dtype, slots)
@@ -162,11 +165,6 @@ class TorchProvider(Provider[TorchWork]):
 def _may_be(flag: torch.Tensor) -> bool:
     """False only if the host can see that it is, without waiting."""
     return not flag.is_cpu or bool(flag)
-
-
-def _tree(mask: torch.Tensor, new_index: torch.Tensor) -> torch.Tensor:
-    """What a tree mask lets each row see. `new_index` numbers the keys from the first new token."""
-    return (new_index < 0) | mask.gather(1, new_index.clamp(0, mask.shape[1] - 1))
 
 
 def _store(call: Call, tokens: slice, out: torch.Tensor, lse: torch.Tensor) -> None:

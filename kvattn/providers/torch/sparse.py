@@ -9,8 +9,9 @@ from kvattn.cache import summaries
 from kvattn.cache.paged import Layer
 from kvattn.planning.step import Step
 from kvattn.providers.base import Call
-from kvattn.providers.torch import arithmetic, paging
-from kvattn.providers.torch.tokens import TorchWork, locate
+from kvattn.providers.torch import arithmetic, paging, visibility
+from kvattn.providers.torch.tokens import TorchWork
+from kvattn.providers.torch.visibility import Viewers
 from kvattn.spec import AttentionSpec
 from kvattn.summary import SummaryDecode, budget_blocks, longest_dense, summary_shape, window_blocks
 
@@ -23,6 +24,7 @@ class _Decode(NamedTuple):
     number: int
     q: torch.Tensor  # [1, q_heads, head_dim]
     kv_len: torch.Tensor  # [1]
+    row: Viewers
     block: torch.Tensor  # the number of every block that it may have
 
 
@@ -44,18 +46,15 @@ class TorchSummaries:
     def overwrite(self, call: Call[TorchWork], number: int, most_keys: int) -> None:
         """Replace a request's row of the output with the sparse one, if the device finds that it is due one."""
         step, work, layer, own = call.step, call.work, call.layer, slice(number, number + 1)
-        q_len, kv_len = work.query_start.diff()[own], work.kv_lens[own]
+        q_len, kv_len = work.query_start[number : number + 2].diff(), work.kv_lens[own]
         token = work.query_start[own].clamp(0, len(call.q) - 1)
         due = (q_len == 1) & (work.force_dense[own] == 0) & self.takes(call, kv_len)
         if call.selected is not None and number >= len(call.selected):  # a graph that has outgrown it
             call.out[token] = call.out[token].masked_fill(due, math.nan)
             return
         block = torch.arange(max(-(-most_keys // self.size), 1), device=call.q.device)
-        request = _Decode(number, call.q[token], kv_len, block)
-        end = kv_len
-        if step.mask is not None and step.mask.numel():
-            hidden = ~step.mask[token.clamp(max=len(step.mask) - 1), 0]
-            end = kv_len - (hidden & locate(step, work, len(call.q), self.page_size).masked).long()
+        row = Viewers(token[:, None], token[:, None], kv_len[:, None] - 1, kv_len[:, None], work.rules)
+        request = _Decode(number, call.q[token], kv_len, row, block)
 
         if call.selected is not None:
             blocks = self._given_blocks(request, call.selected[number])
@@ -65,7 +64,7 @@ class TorchSummaries:
                 fits = (q_len > 0) & (kv_len <= blocks.shape[1] * self.size)  # then those are all of its blocks
                 call.report.blocks[number] = blocks.where(due | fits, -1)
                 call.report.skipped[token] = skipped.where(due, call.report.skipped[token])
-        out, lse = self._attend(step, layer, request, blocks, end, call.sinks)
+        out, lse = self._attend(step, layer, request, blocks, call.sinks)
         call.out[token] = out.to(call.out.dtype).where(due, call.out[token])
         if call.lse is not None:
             call.lse[token] = lse.where(due, call.lse[token])
@@ -93,17 +92,11 @@ class TorchSummaries:
         return owned, owned & (request.block >= (request.kv_len - self.summary.local_window) // self.size)
 
     def _attend(
-        self,
-        step: Step,
-        layer: Layer,
-        request: _Decode,
-        blocks: torch.Tensor,
-        end: torch.Tensor,
-        sinks: torch.Tensor | None,
+        self, step: Step, layer: Layer, request: _Decode, blocks: torch.Tensor, sinks: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         spec, keys = self.spec, self._keys_of(blocks).flatten(1)
-        visible = (keys >= 0) & (keys < end)
-        slots = paging.slots_of(step.block_table, request.number, keys, self.page_size).where(visible, -1)
+        visible, _ = visibility.sees(step, request.row, keys)
+        slots = paging.slots_of(step, request.number, keys, self.page_size).where(visible, -1)
         k = paging.load_by_head(layer.keys, layer.k_scale, spec.kv_dtype, slots)
         v = paging.load_by_head(layer.values, layer.v_scale, spec.kv_dtype, slots)
         chunk = arithmetic.Keys(k[None], v[None], visible[None, :, None], None)
@@ -113,7 +106,7 @@ class TorchSummaries:
     def _estimate(self, step: Step, layer: Layer, request: _Decode) -> torch.Tensor:
         """Each block's log-sum-exp, `[kv_heads, group, blocks]`. The last block may be unfinished, so it has none."""
         spec, q, scored = self.spec, request.q, (request.block + 1) * self.size < request.kv_len
-        slots = paging.slots_of(step.block_table, request.number, request.block * self.size, self.page_size)
+        slots = paging.slots_of(step, request.number, request.block * self.size, self.page_size)
         stored = paging.load_bits(self._stored(layer), (slots // self.size).where(scored, -1)).transpose(0, 1)
         scores = summaries.products(stored, q.float().reshape(spec.num_kv_heads, -1, spec.head_dim), self.size)
         scores *= spec.scale

@@ -6,6 +6,7 @@ import torch
 
 from kvattn.planning.step import DERIVED, Step
 from kvattn.providers.torch.paging import slots_of
+from kvattn.providers.torch.visibility import Rules, Viewers, is_lost
 
 
 class TorchWork(NamedTuple):
@@ -14,16 +15,20 @@ class TorchWork(NamedTuple):
     query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
     kv_lens: torch.Tensor  # int64 [capacity]
     force_dense: torch.Tensor  # int64 [capacity]
-    settings: torch.Tensor  # int64, as unpacked in `_locate`
+    settings: torch.Tensor  # int64, as listed in `fill`
     static: bool
     located: dict[int, "Tokens"]  # by number of rows; kept only on a CPU, where no graph can be replayed
 
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "TorchWork":
         capacity = max(requests, 1)
-        sizes = [capacity + 1, capacity, capacity, 7]
+        sizes = [capacity + 1, capacity, capacity, 8]
         starts, kv_lens, force_dense, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
         return cls(starts, kv_lens, force_dense, settings, static, {})
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.settings[0], self.settings[1] != 0, self.settings[2] != 0)
 
     def fill(self, step: Step) -> None:
         self.located.clear()
@@ -36,8 +41,7 @@ class TorchWork(NamedTuple):
         else:
             self.force_dense[:requests] = step.force_dense
         values = (
-            step.right,
-            step.mask is not None,
+            *Rules.of(step),
             step.slot_count != DERIVED,
             step.position_count != DERIVED,
             step.max_tokens,
@@ -49,18 +53,21 @@ class TorchWork(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """One entry for each row of q, but for the two scalars at the end."""
+    """One entry for each row of q, but for the rules."""
 
     request: torch.Tensor
-    position: torch.Tensor  # among the request's keys
-    prefix: torch.Tensor  # how many of those keys are not new
+    first_token: torch.Tensor
+    cached: torch.Tensor
     kv_len: torch.Tensor
     slot: torch.Tensor
     rotary_position: torch.Tensor
     padding: torch.Tensor  # past the last request
     broken: torch.Tensor  # the metadata contradicts itself or its bounds, so the output is NaN
-    right: torch.Tensor
-    masked: torch.Tensor
+    rules: Rules
+
+    def viewers(self, tokens: torch.Tensor) -> Viewers:
+        rows = tokens[:, None]
+        return Viewers(rows, self.first_token[rows], self.cached[rows], self.kv_len[rows], self.rules)
 
 
 def locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
@@ -71,20 +78,21 @@ def locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
 
 
 def _locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
-    right, masked, slots_given, positions_given, max_tokens, max_query_len, max_kv_len = work.settings
+    rules, (slots_given, positions_given, max_tokens, max_query_len, max_kv_len) = work.rules, work.settings[3:]
     starts, index = work.query_start, torch.arange(rows, device=work.kv_lens.device)
     request = torch.searchsorted(starts[1:], index, right=True).clamp(max=len(work.kv_lens) - 1)
-    q_len, kv_len = starts.diff()[request], work.kv_lens[request]
-    position = kv_len - q_len + index - starts[request]
+    first_token, q_len, kv_len = starts[request], starts.diff()[request], work.kv_lens[request]
+    key = kv_len - q_len + index - first_token
     padding = index >= starts[-1]
     disordered = (starts[0] != 0) | (starts.diff() < 0).any() | (starts[-1] > max_tokens)
     broken = disordered | (~padding & ((kv_len < 0) | (kv_len > max_kv_len) | (q_len > max_query_len)))
 
-    slot = _given(step.slots, slots_given, slots_of(step.block_table, request, position, page_size))
-    rotary_position = _given(step.positions, positions_given, position)
+    slot = _given(step.slots, slots_given, slots_of(step, request, key, page_size))
+    rotary_position = _given(step.positions, positions_given, key)
     slot = slot.where(~(padding | broken), -1)
-    broken = broken | (starts[-1] > rows) | ((masked != 0) & (step.mask is None))
-    return Tokens(request, position, kv_len - q_len, kv_len, slot, rotary_position, padding, broken, right, masked != 0)
+    not_captured = (rules.has_mask & (step.mask is None)) | (rules.has_tree & (step.tree is None))
+    broken = broken | (starts[-1] > rows) | not_captured | (~padding & is_lost(step, index, rules))
+    return Tokens(request, first_token, kv_len - q_len, kv_len, slot, rotary_position, padding, broken, rules)
 
 
 def _given(values: torch.Tensor | None, given: torch.Tensor, derived: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,105 @@
+"""Which keys may this row see? The twin of `kernels/tiles/visibility.py`.
+
+A key is named by its index in its request. That is also its position, unless it is a draft in a tree.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from kvattn.planning.step import Step
+
+Tensor = torch.Tensor
+
+_DEPTH, _ENTER, _EXIT = range(3)  # the columns of `Step.tree`
+
+
+class Rules(NamedTuple):
+    """What a replayed graph may find changed, and must therefore read from the device."""
+
+    right: Tensor | int
+    has_mask: Tensor | bool
+    has_tree: Tensor | bool
+
+    @classmethod
+    def of(cls, step: Step) -> "Rules":
+        return cls(step.right, step.mask is not None, step.tree is not None)
+
+
+class Viewers(NamedTuple):
+    """Some rows of q. Each tensor is `[rows, 1]`, and an int holds for all of them."""
+
+    token: Tensor  # the row's number in the step
+    first_token: Tensor | int  # of its request
+    cached: Tensor | int  # how many of its request's keys are not new
+    kv_len: Tensor | int
+    rules: Rules
+
+
+class Reach(NamedTuple):
+    """No row sees a key whose index is further than this from its own."""
+
+    behind: int
+    ahead: int
+
+    @classmethod
+    def of(cls, step: Step, tokens: range) -> "Reach":
+        """For a request with these new tokens. A draft's window starts from its depth, which lags behind its index."""
+        lag = 0
+        if step.tree is not None and tokens:
+            lag = len(tokens) - 1
+            if step.tree.is_cpu:  # where looking costs no wait
+                lag = int((torch.arange(len(tokens)) - step.tree[tokens.start : tokens.stop, _DEPTH].clamp(0)).max())
+        return cls(step.left + lag, step.right)
+
+    def keys(self, own: range, kv_len: int) -> range:
+        """The keys that the rows at these indices may see between them."""
+        return range(max(own.start - self.behind, 0), min(own.stop + self.ahead, kv_len))
+
+
+def first_key(step: Step, rows: Viewers) -> Tensor:
+    """The start of each row's window."""
+    return (position(step, rows) - step.left).clamp(min=0)
+
+
+def widest(step: Step, longest_query: int) -> int:
+    """How many keys from `first_key` on hold all that a row may see, whatever the `Rules` turn out to be."""
+    return step.left + 1 + max(step.left, 0 if step.tree is None else longest_query)
+
+
+def position(step: Step, rows: Viewers) -> Tensor:
+    index = rows.token - rows.first_token
+    if (node := _nodes(step, rows.token)) is not None:
+        index = _either(rows.rules.has_tree, node[..., _DEPTH].clamp(min=0), index)
+    return rows.cached + index
+
+
+def is_lost(step: Step, token: Tensor, rules: Rules) -> Tensor:
+    """Whether a token's line of parents leads to no root, so that nothing can be said of what it sees."""
+    node = _nodes(step, token)
+    return torch.zeros_like(token, dtype=torch.bool) if node is None else (node[..., _DEPTH] < 0) & rules.has_tree
+
+
+def sees(step: Step, rows: Viewers, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """For keys `[keys]` or `[rows, keys]`: whether each row sees each, and the key's position less the row's."""
+    new, visible, places = keys - rows.cached, (keys >= 0) & (keys < rows.kv_len), keys
+    if (own := _nodes(step, rows.token)) is not None and (node := _nodes(step, rows.first_token + new)) is not None:
+        is_draft = (new >= 0) & rows.rules.has_tree
+        is_ancestor = (node[..., _ENTER] <= own[..., _ENTER]) & (own[..., _ENTER] < node[..., _EXIT])
+        visible, places = visible & (is_ancestor | ~is_draft), keys.where(~is_draft, rows.cached + node[..., _DEPTH])
+    if (mask := step.mask) is not None and mask.numel():
+        allowed = mask[rows.token.clamp(max=len(mask) - 1), new.clamp(0, mask.shape[1] - 1)]
+        visible = visible & (allowed | ~((new >= 0) & rows.rules.has_mask))
+    if step.bits is not None and len(packed := step.bits[0]):
+        bit = step.bits[1][rows.token] + keys
+        visible = visible & ((packed[(bit >> 3).clamp(0, len(packed) - 1)] >> (bit & 7)) & 1 != 0)
+    distance = places - position(step, rows)
+    return visible & (distance >= -step.left) & (distance <= rows.rules.right), distance
+
+
+def _nodes(step: Step, tokens: Tensor) -> Tensor | None:
+    return step.tree[tokens.clamp(0, len(step.tree) - 1)] if step.tree is not None and len(step.tree) else None
+
+
+def _either(condition: Tensor | bool, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    return chosen.where(condition, otherwise) if isinstance(condition, Tensor) else chosen if condition else otherwise
