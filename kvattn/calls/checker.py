@@ -82,10 +82,11 @@ class Checker:
         spec = self._spec
         checks.token_rows("out", out, q.shape[0], spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
         checks.writable("out", out)
-        storage = out.untyped_storage()
-        for name, read in (("q", q), ("the cache", stored.keys), ("the cache", stored.values)):
-            # Every layer's call comes here, so only a tensor that may well overlap is looked at closely.
-            if (read.untyped_storage() is storage or read.data_ptr() == out.data_ptr()) and overlap.between(out, read):
+        storage = out.untyped_storage()  # every layer's call comes here, so only a likely overlap is looked into
+        for read in (q, stored.keys, stored.values):
+            likely = read.untyped_storage() is storage or (read is q and q.data_ptr() == out.data_ptr())
+            if likely and overlap.between(out, read):
+                name = "q" if read is q else "the cache"
                 raise ValueError(f"out must not share memory with {name}, which may be read after out is first written")
 
     def _slopes(self, slopes: Tensor) -> Tensor:

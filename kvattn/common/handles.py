@@ -1,6 +1,7 @@
 """Tensors that stand for Python objects, since an operator under `torch.compile` takes nothing else."""
 
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class Handled:
     def __init__(self) -> None:
         _OBJECTS[id(self)] = self
         # Operators count as changing a handle, which an inference tensor would refuse outside that mode.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             self._handle = torch.from_numpy(np.array([id(self)], np.int64))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -21,8 +21,7 @@ class Table(NamedTuple):
     @classmethod
     def read(cls, given: object, requests: int, device: torch.device, *, pad: bool) -> "Table":
         """With `pad`, the result is a plain table at any cost."""
-        rows = arrays.rows_of("block_table", given)
-        if rows is not None:
+        if (rows := arrays.rows_of("block_table", given)) is not None:
             width, total = max(map(len, rows), default=0), sum(map(len, rows))
             if not pad and len(rows) == requests and requests * width > max(4 * total, _CHEAP_ENTRIES):
                 bounds = np.cumsum([0, *map(len, rows)])

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from kvattn import AttentionBackend, PagedKVCache, Rotary, SummaryDecode
+from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -84,6 +84,20 @@ def test_nothing_compiles_after_warm_up(compilations, as_if_on_device, bound, kv
                 backend.write(0, k, v, plan, cache=cache)
                 backend.attend(0, q, plan, cache=cache, return_lse=bound, out=torch.cat([q, q], -1)[..., 1:65])
             backend.write(0, k, v, slot_mapping=resident([0, -1])[1:], positions=resident([5]), cache=cache)
+    assert compilations[warmed:] == []
+
+
+@needs_triton
+def test_trees_and_uneven_lists_compile_nothing_after_warm_up(compilations):
+    backend = make_backend("auto" if GPU else "triton", make_spec(rotary=ROTARY), num_pages=20)
+    backend.warm_up(parents=True)
+    warmed = len(compilations)
+    for requests in ([(1, 5)], [(7, 40), (1, 9)], [(100, 100), (3, 9)]):
+        batch = Batch(backend, requests)
+        backend.forward(0, batch.q, batch.k, batch.v, backend.plan(batch.metadata(parents=batch.random_parents())))
+    plan = backend.plan(AttentionMetadata(range(10), [1] * 9, [[0] * 10_000, *([page] for page in range(1, 9))]))
+    assert plan._step.table_rows is not None
+    backend.forward(0, batch.q[:9], batch.k[:9], batch.v[:9], plan)
     assert compilations[warmed:] == []
 
 
