@@ -10,7 +10,7 @@ from kvattn.spec import AttentionSpec
 from kvattn.states import merge_states
 from kvattn.summary import SummaryDecode
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionBackend",
