@@ -42,6 +42,18 @@ def integers(
     return array.on(device, torch.int64 if array.resident is None else array.resident.dtype)
 
 
+def scale(name: str, given: float | torch.Tensor | None, heads: int, device: torch.device) -> torch.Tensor:
+    """One value or one for each head, as float32 on the device. It is checked by value only if the host can see it."""
+    if not isinstance(given, torch.Tensor):
+        return torch.full((1,), checks.positive(name, given), dtype=torch.float32, device=device)
+    shape = (1,) * given.ndim if given.numel() == 1 else (heads,)
+    checks.tensor(name, given, shape, (*checks.FLOATS, torch.float64), None if given.is_cpu else device)
+    if given.is_cpu:
+        for value in given.flatten().tolist():
+            checks.positive(name, value)
+    return given.detach().to(device, torch.float32)
+
+
 def on_host(name: str, given: object, shape: Sequence[int | str]) -> NDArray[np.int64]:
     """A copy of some integers, waiting for the device if they are there."""
     array = arrays.read(name, given.cpu() if isinstance(given, torch.Tensor) else given, shape, torch.device("cpu"))

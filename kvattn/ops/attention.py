@@ -7,9 +7,11 @@ import torch
 
 from kvattn.cache.paged import Layer
 from kvattn.common import checks
-from kvattn.ops import arguments, route
+from kvattn.ops import arguments, dtypes, route, unrotated
+from kvattn.ops.dtypes import Dtypes, HeadScales
 from kvattn.planning.step import DERIVED, UNBOUNDED, Lengths, Limits, Step
 from kvattn.providers.base import Call
+from kvattn.rotary import Rotary, Turns
 from kvattn.spec import AttentionSpec
 
 Tensor = torch.Tensor
@@ -24,9 +26,13 @@ class Rules(NamedTuple):
     window_left: int  # -1 for none
     soft_cap: float | None
     alibi: bool
+    rotary: Rotary | None  # for q and keys that come unrotated
 
     @classmethod
-    def read(cls, causal: bool, pos_encoding_mode: str, window_left: int, logits_soft_cap: float | None) -> "Rules":
+    def read(
+        cls, causal: bool, pos_encoding_mode: str, window_left: int, logits_soft_cap: float | None,
+        rope_scale: float | None, rope_theta: float | None,
+    ) -> "Rules":  # fmt: skip
         arguments.one_of("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
         if causal not in (True, False):
             raise TypeError(f"causal must be a bool, got {causal!r}")
@@ -35,6 +41,7 @@ class Rules(NamedTuple):
             read_window(window_left),
             checks.positive("logits_soft_cap", logits_soft_cap) if logits_soft_cap else None,
             pos_encoding_mode == "ALIBI",
+            _llama_rotary(rope_scale, rope_theta) if pos_encoding_mode == "ROPE_LLAMA" else None,
         )
 
 
@@ -45,18 +52,19 @@ class Form(NamedTuple):
     kv_heads: int
     head_dim: int
     value_dim: int
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
+    dtypes: Dtypes
     page_size: int  # may be `checks.UNPAGED`
     batch_invariant: bool = False
 
     def spec(self, rules: Rules) -> AttentionSpec:
         """The window's size and the scale are given at run time, so one provider serves them all."""
+        working, stored = self.dtypes.working, self.dtypes.kv
+        checks.dtype("kv_dtype", stored, (working, *checks.FP8))
         return AttentionSpec(
             *self[:3],
-            self.dtype,
+            working,
             value_dim=self.value_dim,
-            kv_dtype=self.kv_dtype,
+            kv_dtype=working if rules.rotary else stored,
             window=None if rules.window_left < 0 else checks.MAX_CONTEXT,
             soft_cap=rules.soft_cap,
             batch_invariant=self.batch_invariant,
@@ -89,13 +97,19 @@ class Attention:
             arguments.refuse(**needs)
         self._reserved = limits and self._provider.reserve(limits)
         self._slopes = _alibi_slopes(form.q_heads, device) if rules.alibi else None
+        self._turns = rules.rotary and route.turns_for(rules.rotary, form.head_dim, device)
+        self._copied_pages: Tensor | None = None  # 0, 1, 2...: the page list of a rotated copy of the cache
 
     def plan(self, batch: Requests) -> None:
-        rules, lengths = self._rules, batch.lengths
-        table, rows, longest = batch.pages[:, None], batch.page_start, int(lengths.kv_lens.max(initial=0))
+        rules, lengths, pages, rows = self._rules, batch.lengths, batch.pages, batch.page_start
+        if self._turns and rows is not None:
+            if self._copied_pages is None or len(self._copied_pages) != len(pages):
+                self._copied_pages = torch.arange(len(pages), dtype=torch.int32, device=pages.device)
+            pages = self._copied_pages
+        table, longest = pages[:, None], int(lengths.kv_lens.max(initial=0))
         if self._in_torch and rows is not None:  # the kernels read on past a row's end, but torch needs a real table
             width = max(-(-longest // self._form.page_size), 1)
-            table, rows = torch.nn.functional.pad(batch.pages, (0, width)).unfold(0, width, 1)[rows], None
+            table, rows = torch.nn.functional.pad(pages, (0, width)).unfold(0, width, 1)[rows], None
         self._batch = batch
         self._step = Step(
             query_start=batch.query_start,
@@ -119,17 +133,40 @@ class Attention:
         self._work: Any = self._provider.plan(self._step, self._reserved)
 
     def attend(
-        self, q: Tensor, layer: Layer, out: Tensor, scale: float, *, lse: bool = False, sinks: Tensor | None = None
-    ) -> Tensor | None:
-        """Fill `out`, and return the LSE in natural logs if it is wanted."""
+        self, q: Tensor, layer: Layer, out: Tensor, scale: float, gain: float, *, lse: bool = False,
+        sinks: Tensor | None = None, head_scales: HeadScales | None = None,
+    ) -> Tensor | None:  # fmt: skip
+        """Fill `out` with `gain` times the result, and return the LSE in natural logs if it is wanted."""
+        working = self._form.dtypes.working
+        if head_scales:
+            layer = layer._replace(k_scale=head_scales.k, v_scale=head_scales.v)
+        if q.dtype != working:
+            q = dtypes.widened(q, head_scales.q if head_scales else None, working)
+        if self._turns:
+            q, layer = self._rotated(q, layer, self._turns)
+        result = out if out.dtype == working else q.new_empty(out.shape)
         logs = q.new_empty(q.shape[:2], dtype=torch.float32) if lse else None
-        self._provider.attend(Call(self._step, self._work, layer, scale, q, out, logs, sinks, self._slopes))
+        self._provider.attend(Call(self._step, self._work, layer, scale, q, result, logs, sinks, self._slopes))
+        if result is not out:
+            dtypes.store(out, result, gain)
+        elif gain != 1:
+            out *= gain
         if logs is not None and self._slopes is not None and len(q):
             # FlashInfer's ALiBi measures distance from a row's number, and ours from its position.
             starts, kv_lens = self._batch.query_start, self._batch.kv_lens
             request = torch.searchsorted(starts[1:-1], torch.arange(len(q), device=q.device), right=True)
             logs += (kv_lens - starts.diff())[request, None] * self._slopes
         return logs
+
+    def _rotated(self, q: Tensor, layer: Layer, turns: Turns) -> tuple[Tensor, Layer]:
+        batch = self._batch
+        if not len(q):
+            return q, layer
+        if batch.page_start is None:
+            layer = unpaged(*unrotated.unpaged(layer, batch.pages, turns, q.dtype))
+        else:
+            layer = unrotated.paged(layer, batch.pages, batch.page_start, turns, q.dtype)
+        return unrotated.queries(q, batch.query_start, batch.kv_lens, turns), layer
 
 
 def unpaged(k: Tensor, v: Tensor) -> Layer:
@@ -181,6 +218,11 @@ def check_backend(backend: str) -> None:
     """FlashInfer's fa2 and fa3 compute the same thing, so the plan's own choice of kernel honours either."""
     if backend not in ("auto", "fa2", "fa3"):
         raise NotImplementedError(f"kvattn does not support backend={backend!r}")
+
+
+def _llama_rotary(scale: float | None, theta: float | None) -> Rotary:
+    scaling = {"rope_type": "linear", "factor": 1.0 if scale is None else checks.positive("rope_scale", scale)}
+    return Rotary(1e4 if theta is None else checks.positive("rope_theta", theta), checks.MAX_CONTEXT, scaling=scaling)
 
 
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:

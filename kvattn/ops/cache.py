@@ -38,8 +38,8 @@ def reshape_and_cache_flash(
     slots = arguments.integers("slot_mapping", slot_mapping, ("tokens",), key.device, high=last_slot)
     if slots.shape[0] > key.shape[0]:
         raise ValueError(f"slot_mapping must have at most key's {len(key)} rows, got {len(slots)}")
-    scales = (_read_scale("k_scale", k_scale, key), _read_scale("v_scale", v_scale, key)) if fp8 else ()
-    layer = Layer.of(key_cache, value_cache, *scales)
+    scales = {"k_scale": k_scale, "v_scale": v_scale} if fp8 else {}
+    layer = Layer.of(key_cache, value_cache, *(arguments.scale(*x, key.shape[1], key.device) for x in scales.items()))
 
     if (gpu := route.gpu_for(key.device)) is None:
         store_in_torch((key, value), layer, slots, fp8)
@@ -66,14 +66,3 @@ def check_entries(named: dict[str, Tensor], fp8: torch.dtype | None) -> None:
 def store_in_torch(kv: tuple[Tensor, Tensor], layer: Layer, slots: Tensor, fp8: torch.dtype | None) -> None:
     for new, pages, scale in ((kv[0], layer.keys, layer.k_scale), (kv[1], layer.values, layer.v_scale)):
         paging.store(pages, scale, fp8 or new.dtype, slots.long(), new[: len(slots)])
-
-
-def _read_scale(name: str, scale: float | Tensor | None, like: Tensor) -> Tensor:
-    if not isinstance(scale, Tensor):
-        return like.new_full((1,), checks.positive(name, scale), dtype=torch.float32)
-    shape = (1,) * scale.ndim if scale.numel() == 1 else (like.shape[1],)
-    checks.tensor(name, scale, shape, (*checks.FLOATS, torch.float64), None if scale.is_cpu else like.device)
-    if scale.is_cpu:
-        for value in scale.flatten().tolist():
-            checks.positive(name, value)
-    return scale.detach().to(like.device, torch.float32)

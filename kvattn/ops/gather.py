@@ -82,7 +82,7 @@ def _reuse(
 ) -> Tensor:
     held = workspace.get(name)
     if held is None or (held.shape, held.dtype, held.device) != (shape, dtype, like.device) or not held.is_contiguous():
-        held = workspace[name] = like.new_empty(shape, dtype=dtype)
+        held = workspace[name] = route.lasting(lambda: like.new_empty(shape, dtype=dtype), like.device)
     return held
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from kvattn.common import checks
-from kvattn.ops import arguments, attention, masks, rotary, route
+from kvattn.ops import arguments, attention, masks, route
 from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.ops.dtypes import Dtypes, HeadScales
 from kvattn.planning.step import Lengths
-from kvattn.rotary import Rotary
 
 Tensor = torch.Tensor
 
@@ -43,33 +43,30 @@ def single_prefill_with_kv_cache(
     """Attention of `q`, `[qo_len, heads, dim]`, to one request's keys. Arguments and conventions are FlashInfer's.
 
     `k` and `v` are `[kv_len, kv_heads, dim]`, or heads first under `kv_layout="HND"`, and may be fp8.
+    If `q` is fp8 too, `scale_q`, `scale_k` and `scale_v` may say what each head was divided by.
     Row `i` is at position `p = kv_len - qo_len + i`. It sees keys from `p - window_left` on, and up to `p` if
     `causal`. `custom_mask`, bool `[qo_len, kv_len]`, replaces `causal`. Under `ROPE_LLAMA`, q and k come unrotated.
     The two `fp16_qk_reduction` options only permit a lower precision, which is never taken.
 
     Returns the output, or with `return_lse` also the **base-2** log of each row's softmax denominator.
     """
-    checks.instance("q", q, Tensor)
-    unsupported = {"an fp8 q": q.dtype in checks.FP8, "an o_dtype unlike q's": o_dtype not in (None, q.dtype)}
-    arguments.refuse(scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf, **unsupported)
+    arguments.refuse(kv_cache_sf=kv_cache_sf)
     attention.check_backend(backend)
-    rules = Rules.read(causal, pos_encoding_mode, window_left, logits_soft_cap)
+    rules = Rules.read(causal, pos_encoding_mode, window_left, logits_soft_cap, rope_scale, rope_theta)
     k, v = attention.read_unpaged(k, v, kv_layout)
-    arguments.rows("q", q, ("qo_len", "heads", k.shape[2]), checks.FLOATS, k.device)
-    checks.dtype("k.dtype", k.dtype, (q.dtype, *checks.FP8))
+    arguments.rows("q", q, ("qo_len", "heads", k.shape[2]), checks.FLOATS + checks.FP8, k.device)
+    dtypes, heads = Dtypes.of(q.dtype, k.dtype, o_dtype or q.dtype), (q.shape[1], k.shape[1])
+    checks.dtype("k.dtype", k.dtype, (dtypes.working, *checks.FP8))
     scale = attention.read_scale(q.shape[2], sm_scale, k_scale=k_scale)
-    gain = attention.read_factor("v_scale", v_scale)
+    gain, head_scales = attention.read_factor("v_scale", v_scale), None
+    if not (scale_q is scale_k is scale_v is None):
+        head_scales = HeadScales.read((scale_q, scale_k, scale_v), dtypes, heads, q.device)
     batch = _one_request(q.shape[0], k.shape[0], custom_mask, packed_custom_mask, q.device)
-    if pos_encoding_mode == "ROPE_LLAMA":
-        q, k = _rotated(q, k.to(q.dtype), rope_scale, rope_theta)
-        v = v.to(q.dtype)
 
-    form = Form(q.shape[1], k.shape[1], q.shape[2], v.shape[2], q.dtype, k.dtype, checks.UNPAGED)
-    planned, out = Attention(form, rules, q.device), q.new_empty(*q.shape[:2], v.shape[2])
+    planned = Attention(Form(*heads, q.shape[2], v.shape[2], dtypes, checks.UNPAGED), rules, q.device)
+    out = q.new_empty(*q.shape[:2], v.shape[2], dtype=dtypes.out)
     planned.plan(batch)
-    lse = planned.attend(q, attention.unpaged(k, v), out, scale, lse=bool(return_lse))
-    if gain != 1:
-        out *= gain
+    lse = planned.attend(q, attention.unpaged(k, v), out, scale, gain, lse=bool(return_lse), head_scales=head_scales)
     return out if lse is None else (out, lse.mul_(LOG2_E))
 
 
@@ -86,11 +83,3 @@ def _one_request(q_len: int, kv_len: int, mask: Tensor | None, packed: Tensor | 
         query_start = torch.zeros(2, dtype=torch.int32, device=device)
     kv_lens = query_start[1:] if kv_len == q_len else query_start.new_full((1,), kv_len)
     return Requests(lengths, query_start, kv_lens, query_start[:1], None, bits)
-
-
-def _rotated(q: Tensor, k: Tensor, scale: float | None, theta: float | None) -> tuple[Tensor, Tensor]:
-    scaling = {"rope_type": "linear", "factor": 1.0 if scale is None else checks.positive("rope_scale", scale)}
-    theta = 1e4 if theta is None else checks.positive("rope_theta", theta)
-    turns = rotary.turns_for(Rotary(theta, checks.MAX_CONTEXT, scaling=scaling), q.shape[2], q.device)
-    q_positions, k_positions = (torch.arange(len(k) - len(x), len(k), device=q.device) for x in (q, k))
-    return rotary.rotated(q, q_positions, turns), rotary.rotated(k, k_positions, turns)

@@ -1,6 +1,5 @@
 """Rotary embedding of queries and keys, outside a backend."""
 
-import functools
 import math
 
 import torch
@@ -11,8 +10,6 @@ from kvattn.providers.torch import arithmetic
 from kvattn.rotary import Turns
 
 Tensor = torch.Tensor
-
-turns_for = functools.cache(Turns.of)  # kept for good, because a CUDA graph may point at them
 
 
 @route.eager

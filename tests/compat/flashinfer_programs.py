@@ -122,6 +122,7 @@ def in_layout(cache, layout, as_pair=False):
 
 
 WINDOW_AND_CAP = {"window_left": 9, "logits_soft_cap": 2.0}
+ROPE = {"pos_encoding_mode": "ROPE_LLAMA", "rope_scale": 2.0, "rope_theta": 500.0}
 
 
 @program(
@@ -130,7 +131,7 @@ WINDOW_AND_CAP = {"window_left": 9, "logits_soft_cap": 2.0}
     hnd={"kv_layout": "HND", "backend": "fa2"},  # FlashInfer's fa3 misreads this layout
     mask={"mask": "custom_mask", "causal": True},
     packed={"mask": "packed_custom_mask"},
-    rope={"causal": True, "pos_encoding_mode": "ROPE_LLAMA", "rope_scale": 2.0, "rope_theta": 500.0},
+    rope={"causal": True, **ROPE},
     alibi={"causal": True, "pos_encoding_mode": "ALIBI", "heads": 6},
 )
 def single_prefill(flashinfer, mask=None, kv_layout="NHD", heads=HEADS, **options):
@@ -162,6 +163,7 @@ def single_decode(flashinfer, **scales):
     left_window={"disable_split_kv": True, **WINDOW_AND_CAP},
     mask_and_window={"masked": True, "disable_split_kv": True, **WINDOW_AND_CAP},
     alibi={"causal": True, "pos_encoding_mode": "ALIBI"},
+    rope={"causal": True, **ROPE},
 )
 def paged_prefill(flashinfer, backend="fa2", layout="NHD", as_pair=False, page_size=16, masked=False, **options):
     batch = Requests(PREFILLS, page_size)
@@ -185,7 +187,11 @@ def paged_prefill_into_buffers_with_natural_logs(flashinfer):
 
 
 @program(
-    default={}, causal={"causal": True, "layout": "HND"}, fa3={"causal": True, "backend": "fa3"}, mask={"masked": True}
+    default={},
+    causal={"causal": True, "layout": "HND"},
+    fa3={"causal": True, "backend": "fa3"},
+    mask={"masked": True},
+    rope={"causal": True, **ROPE},
 )
 def ragged_prefill(flashinfer, backend="fa2", layout="NHD", masked=False, **options):
     batch = Requests(PREFILLS)
@@ -203,6 +209,7 @@ def ragged_prefill(flashinfer, backend="fa2", layout="NHD", masked=False, **opti
     alibi={"tensor_cores": True, "pos_encoding_mode": "ALIBI"},
     drafts={"tensor_cores": True, "q_len": 3},
     fp8={"kv_dtype": E4M3},
+    rope={"tensor_cores": True, "pos_encoding_mode": "ROPE_LLAMA"},
 )
 def decode(flashinfer, layout="NHD", page_size=16, tensor_cores=False, q_len=1, kv_dtype=BF16, **options):
     batch = Requests([(q_len, kv_len + q_len - 1) for _, kv_len in DECODES], page_size, kv_dtype)
@@ -233,8 +240,33 @@ def old_names_take_their_options_at_forward(flashinfer):
     ]
 
 
-@program(decode={"kind": "decode"}, paged={"kind": "paged"}, masked={"kind": "masked"}, ragged={"kind": "ragged"})
-def cuda_graph(flashinfer, kind):
+@program(eager={}, one_token_pages={"page_size": 1}, cuda_graph={"use_cuda_graph": True})
+def fast_plan(flashinfer, page_size=16, use_cuda_graph=False):
+    """As engines do: one ordinary plan, and then the fast one in its place. For a graph, they fill the buffers."""
+    buffers, results = [int32([0] * size) for size in (3, 16, 2)] if use_cuda_graph else [], []
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace(), "NHD", use_cuda_graph, True, *buffers, backend="fa2"
+    )
+    for lengths in ([(1, 100), (1, 40)], [(1, 7), (1, 130)], [(1, 33), (1, 1)]):
+        batch = Requests(lengths, page_size)
+        for buffer, new in zip(buffers, batch.lists, strict=False):
+            buffer[: len(new)] = new
+        fast = {"global_override_indptr_cpu": batch.lists[0].cpu()} if results else {}
+        wrapper.plan(*batch.lists, *batch.sizes, page_size, q_data_type=BF16, sm_scale=0.05, **fast)
+        wrapper.plan = partial(flashinfer.fast_decode_plan, wrapper)
+        results += outcomes(wrapper.run(batch.q, batch.cache, return_lse=True), batch.expected(sm_scale=0.05))
+    return results
+
+
+@program(
+    decode={"kind": "decode"},
+    paged={"kind": "paged"},
+    masked={"kind": "masked"},
+    ragged={"kind": "ragged"},
+    paged_rope={"kind": "paged", **ROPE},
+    ragged_rope={"kind": "ragged", **ROPE},
+)
+def cuda_graph(flashinfer, kind, **options):
     """Capture the first batch, and replay on the others. Without a GPU, run each eagerly in the same mode."""
     steps = [[(30, 100), (2, 40)], [(1, 7), (31, 60)], [(16, 16), (16, 99)]]
     if kind == "decode":
@@ -263,7 +295,7 @@ def cuda_graph(flashinfer, kind):
             wrapper.plan(*batch.lists, *batch.sizes, 16, q_data_type=BF16)
         else:
             keys = (batch.kv_indptr, *batch.sizes) if kind == "ragged" else (*batch.lists, *batch.sizes, 16)
-            wrapper.plan(batch.qo_indptr, *keys, custom_mask=flat(masks), causal=True, q_data_type=BF16)
+            wrapper.plan(batch.qo_indptr, *keys, custom_mask=flat(masks), causal=True, q_data_type=BF16, **options)
         if graph is None:
             result = run()
             if GPU:
@@ -271,7 +303,7 @@ def cuda_graph(flashinfer, kind):
                     result = run()
         if graph:
             graph.replay()
-        results += outcomes([x.clone() for x in result], batch.expected(masks, causal=True))
+        results += outcomes([x.clone() for x in result], batch.expected(masks, causal=True, **options))
     return results
 
 
@@ -310,6 +342,71 @@ def merge(flashinfer):
         *outcomes(flashinfer.cascade.merge_states(torch.stack(outs, 1), torch.stack(lses, 1)), attend(q, k, v)),
         *outcomes(updated, where_masked),
     ]
+
+
+class Levels:
+    """Requests for each level, as (rows, keys), on one cache and one q."""
+
+    def __init__(self, *lengths, **options):
+        self.levels = [Requests(level, **options) for level in lengths]
+        self.q, self.sizes = self.levels[0].q, self.levels[0].sizes
+        self.cache = torch.cat([level.cache.float() for level in self.levels]).to(self.levels[0].cache.dtype)
+        firsts = accumulate((len(level.cache) for level in self.levels), initial=0)
+        rows = [
+            (x.qo_indptr, x.lists[0], x.lists[1] + first, x.lists[2])
+            for x, first in zip(self.levels, firsts, strict=False)
+        ]
+        self.lists = [list(column) for column in zip(*rows, strict=True)]
+
+    def keys_of(self, level, row):
+        request = int((level.qo_indptr[1:] <= row).sum())
+        return [x[slice(*level.kv_indptr[request : request + 2].tolist())].double() for x in (level.k, level.v)]
+
+    def expected(self, **options):
+        """Each request of the last level, on the keys of all its levels laid end to end."""
+        outs = []
+        for begin, end in pairwise(self.levels[-1].qo_indptr.tolist()):
+            k, v = map(torch.cat, zip(*(self.keys_of(level, begin) for level in self.levels), strict=True))
+            outs.append(attend(self.q[begin:end], k, v, **options)[0])
+        return torch.cat(outs)
+
+
+SHARED_DECODES = [(3, 2000 if GPU else 70)], [(1, 5), (1, 33), (1, 1)]
+SHARED_PREFILLS = [(30, 48)], [(21, 19), (9, 16)], [(20, 25), (1, 9), (9, 9)]
+
+
+@program(
+    decodes={"lengths": SHARED_DECODES},
+    three_levels={"lengths": SHARED_PREFILLS, "causal": True, "layout": "HND", "sm_scale": 0.05},
+    one_level={"lengths": SHARED_PREFILLS[-1:]},
+)
+def cascade(flashinfer, lengths, layout="NHD", **options):
+    batch = Levels(*lengths)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(len(lengths), workspace(), layout)
+    wrapper.plan(*batch.lists, *batch.sizes, 16, q_data_type=BF16, **options)
+    return [
+        Outcome("rows", wrapper.run(batch.q, in_layout(batch.cache.nan_to_num(), layout)), batch.expected(**options))
+    ]
+
+
+@program()
+def cascade_in_a_cuda_graph(flashinfer):
+    steps = [([(3, 70)], [(1, 5), (1, 33), (1, 1)]), ([(3, 16)], [(1, 40), (1, 2), (1, 17)])]
+    buffers = [[int32([0] * size) for size in sizes] for sizes in ((2, 4), (2, 4), (8, 8), (1, 3))]
+    wrapper = flashinfer.cascade.MultiLevelCascadeAttentionWrapper(2, workspace(), "NHD", True, *buffers)
+    q, cache, graph, results = randn(3, HEADS, DIM), randn(16, 2, 16, KV_HEADS, DIM), None, []
+    for batch in (Levels(*lengths) for lengths in steps):
+        q[:], cache[: len(batch.cache)] = batch.q, batch.cache.nan_to_num()
+        wrapper.begin_forward(*batch.lists, *batch.sizes, 16, q_data_type=BF16)
+        if graph is None:
+            out = wrapper.forward(q, cache)
+            if GPU:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    out = wrapper.forward(q, cache)
+        if graph:
+            graph.replay()
+        results.append(Outcome("rows", out.clone(), batch.expected()))
+    return results
 
 
 def rotate_at_speeds(x, positions, speeds, interleave):

@@ -10,7 +10,17 @@ import pytest
 import torch
 
 import kvattn.compat.flashinfer as ours
-from tests.compat.flashinfer_programs import DECODES, PREFILLS, PROGRAMS, Requests, attend, flat, outcomes, workspace
+from tests.compat.flashinfer_programs import (
+    DECODES,
+    PREFILLS,
+    PROGRAMS,
+    ROPE,
+    Requests,
+    attend,
+    flat,
+    outcomes,
+    workspace,
+)
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -25,6 +35,7 @@ from tests.support.harness import (
     int32,
     needs_flashinfer,
     randn,
+    resident,
 )
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -48,7 +59,7 @@ def test_program_gives_what_the_oracle_does(route, name):
             PROGRAMS[name](ours)
     else:
         # Now and then a rotated q or k rounds the other way than the oracle's.
-        check(PROGRAMS[name](ours), lse_slack=5e-3 if name == "single_prefill rope" else 3e-4)
+        check(PROGRAMS[name](ours), lse_slack=5e-3 if name.endswith("rope") else 3e-4)
 
 
 @pytest.mark.gpu
@@ -81,6 +92,8 @@ def test_signature_and_submodule_are_the_installed_flashinfers(name):
         assert [each for each in parameters(mine) if each[0] != "allow_fp16_qk_reduction"] == parameters(theirs)
         return
     methods = {"plan", "begin_forward", "run", "run_return_lse", "forward", "forward_return_lse"}
+    if "Cascade" in name:
+        methods -= {"run_return_lse", "forward_return_lse"}
     for method in ("__init__", "reset_workspace_buffer", *methods):
         got, want = parameters(getattr(mine, method)), parameters(getattr(theirs, method))
         if want[-1][0] == "kwargs":  # decode's plan passes its options on, and keeps their order in a list
@@ -146,10 +159,53 @@ def test_cache_with_pages_of_one_token_may_lack_that_axis(route):
     assert_same_bits(wrapper.run(batch.q, batch.cache[:, :, 0].unbind(1)), want)
 
 
-def test_empty_batch(route):
+@pytest.mark.parametrize("options", [{}, ROPE], ids=["", "rope"])
+def test_empty_batch(route, options):
     batch = Requests([])
-    out, lse = planned_prefill(batch).run(batch.q, batch.cache, return_lse=True)
+    out, lse = planned_prefill(batch, **options).run(batch.q, batch.cache, return_lse=True)
     assert (out.shape, lse.shape) == (batch.q.shape, batch.q.shape[:2])
+
+
+@pytest.mark.parametrize("kv_dtype", [BF16, E4M3])
+@pytest.mark.parametrize("lengths", [[(2, 0), (3, 21), (0, 0), (1, 4), (0, 0)], [(2, 0)]], ids=["some keys", "no keys"])
+def test_rope_counts_positions_within_each_request_and_leaves_its_inputs_alone(route, lengths, kv_dtype):
+    batch, options = Requests(lengths, 5, kv_dtype), {"causal": True, "window_left": 9, **ROPE}
+    before = batch.q.clone(), batch.cache.clone()
+    paged = planned_prefill(batch, 5, kv_data_type=kv_dtype)
+    ragged = ours.BatchPrefillWithRaggedKVCacheWrapper(workspace(16))
+    ragged.plan(batch.qo_indptr, batch.kv_indptr, *batch.sizes, q_data_type=BF16, kv_data_type=kv_dtype)
+    for wrapper, keys in ((paged, [batch.cache]), (ragged, [batch.k, batch.v])):
+        check(outcomes(wrapper.forward_return_lse(batch.q, *keys, **options), batch.expected(**options)), 5e-3)
+    assert_same_bits(batch.q, before[0])
+    assert_same_bits(batch.cache, before[1])
+
+
+def test_rope_of_one_page_at_two_positions_and_of_one_outside_the_cache(route, as_if_on_device):
+    q, cache = randn(1, 4, 64), randn(2, 2, 4, 1, 64)
+    wrapper = ours.BatchDecodeWithPagedKVCacheWrapper(workspace(16))
+    wrapper.plan(int32([1, 5]), resident([0, 1, 7, 0, 1, 0]), int32([3]), 4, 1, 64, 4, q_data_type=BF16, **ROPE)
+    k, v = torch.cat([cache[1], cache[0] * 0, cache[0], cache[1, :, :3]], 1)
+    assert_close(wrapper.run(q, cache), attend(q, k, v, **ROPE)[0], BF16)
+
+
+def test_end_forward_leaves_the_plan_in_place():
+    batch = Requests([(3, 20)])
+    wrapper = planned_prefill(batch)
+    wrapper.prewarm_paged_kv_stride_variant()
+    wrapper.end_forward()
+    assert_close(wrapper.run(batch.q, batch.cache), batch.expected()[0], BF16)
+
+
+def test_fast_plan_keeps_the_last_dtypes_and_reads_page_ids_from_the_graphs_buffer():
+    first, second = (Requests(lengths, kv_dtype=E4M3) for lengths in ([(1, 20), (1, 9)], [(1, 3), (1, 40)]))
+    buffers = [int32([0] * size) for size in (3, 8, 2)]
+    wrapper = ours.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(workspace(16), *buffers)
+    wrapper.plan(*first.lists, *first.sizes, 16, q_data_type=BF16, kv_data_type=E4M3, o_data_type=FP32)
+    buffers[1][:4] = second.lists[1]
+    ours.fast_decode_plan(wrapper, second.lists[0], int32([]), second.lists[2], *second.sizes, 16)
+    out = wrapper.run(second.q, second.cache)
+    assert out.dtype == FP32
+    assert_close(out, second.expected()[0], BF16)
 
 
 def test_tokens_past_the_last_request_are_neither_stored_nor_rotated(route):
@@ -184,13 +240,10 @@ def test_wrapper_works_inside_torch_compile():
 @pytest.mark.parametrize(
     "option",
     [
-        {"pos_encoding_mode": "ROPE_LLAMA"},
         {"prefix_len_ptr": torch.zeros(1)},
         {"token_pos_in_items_len": 3},
         {"block_tables": torch.zeros(1)},
         {"use_token_head_sf": True},
-        {"o_data_type": FP16},
-        {"q_data_type": E4M3},
     ],
     ids=lambda option: next(iter(option)),
 )
@@ -209,7 +262,6 @@ def test_unsupported_options_elsewhere_are_refused_by_name():
         "kv_cache_sf": lambda: run(kv_cache_sf=batch.q),
         "k_scale": lambda: run(k_scale=torch.ones(2)),
         "scale_q": lambda: ours.single_prefill_with_kv_cache(batch.q, batch.k, batch.v, batch.q),
-        "o_dtype": lambda: ours.single_prefill_with_kv_cache(batch.q, batch.k, batch.v, o_dtype=FP32),
     }.items():
         with pytest.raises(NotImplementedError, match=name):
             call()

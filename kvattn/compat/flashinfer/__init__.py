@@ -4,10 +4,16 @@ Names, arguments and conventions are FlashInfer's, so an LSE is in base 2 and `c
 An argument that kvattn does not support raises `NotImplementedError`. docs/flashinfer.md has the differences.
 """
 
-from kvattn.compat.flashinfer.cascade import merge_state, merge_state_in_place, merge_states
+from kvattn.compat.flashinfer.cascade import (
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
 from kvattn.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    fast_decode_plan,
     single_decode_with_kv_cache,
 )
 from kvattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
@@ -36,6 +42,7 @@ __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
     "apply_llama31_rope",
     "apply_llama31_rope_inplace",
@@ -47,6 +54,7 @@ __all__ = [
     "apply_rope_pos_ids_inplace",
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
+    "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",
     "merge_state",

@@ -31,6 +31,10 @@ class GraphBuffers:
         self._captured: Hashable | None = None
         self._capacity = checks.MAX_PAGES
 
+    @property
+    def pages(self) -> Tensor:
+        return self._buffers["pages"]
+
     def admit(self, lengths: Lengths, uniform_q_len: int | None, settings: Hashable, needed: int) -> Limits:
         """Raise unless a graph that was captured earlier can replay this plan."""
         tokens, longest = int(lengths.query_start[-1]), int(lengths.q_lens.max(initial=0))
@@ -49,13 +53,15 @@ class GraphBuffers:
             raise ValueError(f"a CUDA graph was captured with {self._capacity} keys or pages, got a plan for {needed}")
         return limits
 
-    def hold(self, limits: Limits, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Copy each tensor into the buffer for its role, if they all fit, and return the buffers."""
+    def check_room(self, tensors: dict[str, Tensor]) -> None:
         if "mask" in tensors and "mask" not in self._buffers:
             raise ValueError("a custom mask under use_cuda_graph needs custom_mask_buf, got None")
         for role, name in self._names.items():
             if role in tensors and role in self._buffers and len(tensors[role]) > len(self._buffers[role]):
                 raise ValueError(f"{name} must have {len(tensors[role])} entries, got {len(self._buffers[role])}")
+
+    def hold(self, limits: Limits, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copy each tensor into the buffer for its role, and return the buffers."""
         self.limits = limits
         if "mask_rows" in tensors and "mask_rows" not in self._buffers:
             self._buffers["mask_rows"] = tensors["mask_rows"].new_zeros(limits.tokens)

@@ -39,7 +39,7 @@ def read_paged(named: dict[str, Tensor], page_size: int, device: torch.device) -
         arguments.within(names[1], used, 0, None)
         needed = int(used.max(initial=-1)) + 1
     lens = np.where(counts > 0, (counts - 1) * page_size + last, 0)
-    return KeyLists(lens, starts, needed, pages.on(device, torch.int32), last)
+    return KeyLists(lens, starts, needed, pages.on(device, torch.int32)[: max(starts[-1], 1)], last)
 
 
 def read_ragged(kv_indptr: Tensor) -> KeyLists:
@@ -49,10 +49,10 @@ def read_ragged(kv_indptr: Tensor) -> KeyLists:
     )
 
 
-def read_lengths(qo_indptr: Tensor | NDArray[Any], keys: KeyLists) -> Lengths:
+def read_lengths(qo_indptr: Tensor | NDArray[Any], keys: KeyLists, name: str = "qo_indptr") -> Lengths:
     requests = checks.integer("the number of requests", len(keys.lens), 0, checks.MAX_REQUESTS)
-    starts = arguments.on_host("qo_indptr", qo_indptr, (requests + 1,))
-    arguments.boundaries("qo_indptr", starts, checks.MAX_TOKENS)
+    starts = arguments.on_host(name, qo_indptr, (requests + 1,))
+    arguments.boundaries(name, starts, checks.MAX_TOKENS)
     arguments.within("each request's number of keys", keys.lens, 0, checks.MAX_CONTEXT)
     return Lengths.of(starts, keys.lens)
 

@@ -8,16 +8,17 @@ import torch
 from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs
 from kvattn.compat.flashinfer.page import PagedCache
-from kvattn.compat.flashinfer.wrapper import DType, Extras, Result, ScoreOptions, Wrapper
+from kvattn.compat.flashinfer.wrapper import DType, Extras, PagedWrapper, Result, ScoreOptions, Wrapper, wide_output
 from kvattn.ops import single_prefill_with_kv_cache
 from kvattn.ops.arguments import refuse
+from kvattn.ops.attention import read_factor
 
 Tensor = torch.Tensor
 
 single_prefill_with_kv_cache_return_lse = partial(single_prefill_with_kv_cache, return_lse=True)
 
 
-class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
     """A batch of queries on a paged cache: `plan` once per step, then `run` once per layer."""
 
     def __init__(
@@ -64,7 +65,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         _refuse_multi_item_scoring(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len, max_item_len_ptr)
         refuse(block_tables=block_tables, use_token_head_sf=use_token_head_sf, v_sf_swizzled=v_sf_swizzled)
         refuse(has_sinks=has_sinks)
-        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
+        )
         sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo), (q_data_type, kv_data_type, o_data_type)
         form = self._form(sizes, page_size, dtypes, fixed_split_size, disable_split_kv)
         lists = {
@@ -75,7 +78,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         keys = indptrs.read_paged(lists, page_size, self.device)
         lengths = indptrs.read_lengths(qo_indptr, keys)
         indptrs.check_hints(lengths, seq_lens, seq_lens_q, max_token_per_sequence, max_sequence_kv, uniform_q_len)
-        self._plan(form, scoring, lengths, keys, (custom_mask, packed_custom_mask), uniform_q_len)
+        self._prepare(form, scoring, lengths, keys, (custom_mask, packed_custom_mask), uniform_q_len)()
 
     def run(
         self, q: Tensor, paged_kv_cache: PagedCache, *args: Any, q_scale: float | None = None,
@@ -86,10 +89,10 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         use_fp16_softmax: bool | None = None, uses_spcompress: bool | None = None,
     ) -> Result:  # fmt: skip
         """Attend with `q`, `[tokens, heads, dim]`. A `window_left` here replaces the plan's for this run."""
-        if args or not (kv_cache_sf is uses_spcompress is skip_softmax_threshold_scale_factor is None):
-            refuse(args=args or None, kv_cache_sf=kv_cache_sf, uses_spcompress=uses_spcompress)
+        if not (kv_cache_sf is uses_spcompress is skip_softmax_threshold_scale_factor is None):
+            refuse(kv_cache_sf=kv_cache_sf, uses_spcompress=uses_spcompress)
             refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
-        extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout)
+        extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout, args)
         return self._run_paged(q, paged_kv_cache, None, extras)
 
     def _forward(
@@ -99,7 +102,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         sm_scale: float | None = None, rope_scale: float | None = None, rope_theta: float | None = None,
     ) -> Result:  # fmt: skip
         """The old `run`. Its options replace the plan's, even those that are left at their defaults."""
-        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
+        )
         return self._run_paged(q, paged_kv_cache, scoring, Extras(None, k_scale, v_scale, return_lse=return_lse))
 
     begin_forward = plan
@@ -147,13 +152,16 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         """
         _refuse_multi_item_scoring(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len, max_item_len_ptr)
         refuse(v_indptr=v_indptr, o_indptr=o_indptr, use_token_head_sf=use_token_head_sf, has_sinks=has_sinks)
-        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo), (q_data_type, kv_data_type, o_data_type)
+        scoring = ScoreOptions.read(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
+        )
+        sizes = (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo)
+        dtypes = (q_data_type, kv_data_type, o_data_type or wide_output(q_data_type))
         form = self._form(sizes, checks.UNPAGED, dtypes, fixed_split_size, disable_split_kv)
         keys = indptrs.read_ragged(kv_indptr if kv_indptr_cpu is None else kv_indptr_cpu)
         lengths = indptrs.read_lengths(qo_indptr if qo_indptr_cpu is None else qo_indptr_cpu, keys)
         indptrs.check_hints(lengths, seq_lens, seq_lens_q, max_token_per_sequence, max_sequence_kv, uniform_q_len)
-        self._plan(form, scoring, lengths, keys, (custom_mask, packed_custom_mask), uniform_q_len)
+        self._prepare(form, scoring, lengths, keys, (custom_mask, packed_custom_mask), uniform_q_len)()
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, *args: Any, q_scale: float | None = None, k_scale: float | None = None,
@@ -161,10 +169,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         lse: Tensor | None = None, return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH",
         enable_pdl: bool | None = None, kv_cache_sf: Any = None,
     ) -> Result:  # fmt: skip
-        """Attend with `q`, `[tokens, heads, dim]`. `k` and `v` are read in place."""
-        if args or o_scale is not None or kv_cache_sf is not None:
-            refuse(args=args or None, o_scale=o_scale, kv_cache_sf=kv_cache_sf)
-        extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, lse_base=lse_base, lse_layout=lse_layout)
+        """Attend with `q`, `[tokens, heads, dim]`. `k` and `v` are read in place. `o_scale` divides the output."""
+        if kv_cache_sf is not None:
+            refuse(kv_cache_sf=kv_cache_sf)
+        if o_scale is not None:
+            v_scale = read_factor("v_scale", v_scale) / read_factor("o_scale", o_scale)
+        extras = Extras(q_scale, k_scale, v_scale, out, lse, return_lse, None, None, lse_base, lse_layout, args)
         return self._run_ragged(q, k, v, None, extras)
 
     def _forward(
@@ -173,7 +183,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         sm_scale: float | None = None, rope_scale: float | None = None, rope_theta: float | None = None,
     ) -> Result:  # fmt: skip
         """The old `run`. Its options replace the plan's, even those that are left at their defaults."""
-        scoring = ScoreOptions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        scoring = ScoreOptions.read(
+            causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
+        )
         return self._run_ragged(q, k, v, scoring, Extras(return_lse=return_lse))
 
     begin_forward = plan

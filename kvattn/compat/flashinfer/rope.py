@@ -116,7 +116,7 @@ def _apply(
 ) -> tuple[Tensor, Tensor]:
     rotary.check_heads(("q", "k"), q, k)
     embedding = Rotary(theta, checks.MAX_CONTEXT, dim=dim, interleaved=bool(interleave), scaling=scaling)
-    turns = rotary.turns_for(embedding, q.shape[2], q.device)
+    turns = route.turns_for(embedding, q.shape[2], q.device)
     q_out, k_out = (q, k) if in_place else (q.new_empty(q.shape), k.new_empty(k.shape))
     rotary.rotate({"q": q, "k": k, "the rotated q": q_out, "the rotated k": k_out}, positions, turns)
     return q_out, k_out

@@ -1,6 +1,7 @@
-"""What the three batch wrappers share: a planned batch, and running it."""
+"""What the batch wrappers share: a planned batch, and running it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
 from kvattn.ops import arguments, attention, masks, route
 from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.ops.dtypes import Dtypes, HeadScales
 from kvattn.planning.arrays import capturing
 from kvattn.planning.step import Lengths
 
@@ -27,11 +29,10 @@ class ScoreOptions(NamedTuple):
 
     @classmethod
     def read(
-        cls, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
-    ) -> "ScoreOptions":
-        if pos_encoding_mode == "ROPE_LLAMA":
-            raise NotImplementedError("kvattn's batch wrappers do not support pos_encoding_mode='ROPE_LLAMA'")
-        rules = Rules.read(causal, pos_encoding_mode, window_left, soft_cap)
+        cls, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None,
+        rope_scale: float | None, rope_theta: float | None,
+    ) -> "ScoreOptions":  # fmt: skip
+        rules = Rules.read(causal, pos_encoding_mode, window_left, soft_cap, rope_scale, rope_theta)
         return cls(rules, None if sm_scale is None else checks.positive("sm_scale", sm_scale))
 
 
@@ -48,6 +49,7 @@ class Extras(NamedTuple):
     window_left: int | None = None
     lse_base: str = "log2"
     lse_layout: str = "NH"
+    args: tuple[Any, ...] = ()  # what came by position after the keys and values
 
 
 class _Planned(NamedTuple):
@@ -88,6 +90,9 @@ class Wrapper:
     def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
         """kvattn keeps nothing in either, so there is nothing to move."""
 
+    def end_forward(self) -> None:
+        """Older programs call this after a step's last layer. As it did in FlashInfer, it leaves the plan in place."""
+
     def _form(
         self,
         sizes: tuple[int, int, int, int | None],
@@ -97,14 +102,13 @@ class Wrapper:
         disable_split_kv: bool,
     ) -> Form:
         """`sizes` are the heads of q and of k, and their sizes in k and v. `dtypes` are q's, the cache's and out's."""
-        dtype, kv_dtype, out_dtype = (_read_dtype(dtypes[0] if given is None else given) for given in dtypes)
-        arguments.refuse(**{"an fp8 q_data_type": dtype in checks.FP8, "an o_data_type unlike q's": out_dtype != dtype})
+        read = Dtypes.of(*(read_dtype(dtypes[0] if given is None else given) for given in dtypes))
         page_size = checks.integer("page_size", page_size)  # a kernel's constant cannot be a numpy integer
         # FlashInfer's two ways to control splitting are there to make a request's bits independent of its batch.
         invariant = self._batch_invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1)
-        return Form(*sizes[:3], sizes[2] if sizes[3] is None else sizes[3], dtype, kv_dtype, page_size, invariant)
+        return Form(*sizes[:3], sizes[2] if sizes[3] is None else sizes[3], read, page_size, invariant)
 
-    def _plan(
+    def _prepare(
         self,
         form: Form,
         scoring: ScoreOptions,
@@ -112,8 +116,8 @@ class Wrapper:
         keys: indptrs.KeyLists,
         custom_masks: tuple[Tensor | None, Tensor | None] = (None, None),
         uniform_q_len: int | None = None,
-    ) -> None:
-        """Nothing is changed until every check has passed, so a refused plan leaves the last one whole."""
+    ) -> Callable[[], None]:
+        """Check a plan, and return what adopts it. So a refused plan leaves the last one whole."""
         mask = masks.read(*custom_masks, lengths.q_lens, lengths.kv_lens, self.device)
         settings = _Planned(form, scoring, mask is not None)
         limits = self._graph.admit(lengths, uniform_q_len, settings, keys.needed) if self._graph else None
@@ -130,19 +134,24 @@ class Wrapper:
         if mask is not None:
             repeated["mask_indptr"], rows = indptrs.mask_rows(lengths)
             tensors |= {"mask": mask, "mask_rows": indptrs.upload(rows, self.device, torch.int64)}
-        if self._graph and limits:
+        if self._graph:
             tensors |= {k: indptrs.upload(x, self.device, torch.int32) for k, x in repeated.items() if x is not None}
-            tensors = self._graph.hold(limits, tensors)
+            self._graph.check_room(tensors)
 
-        query_start, kv_lens, starts = tensors["lengths"].split([count + 1, count, count])
-        pages, page_start = (starts, None) if keys.pages is None else (tensors["pages"], starts)
-        bits = None if mask is None else (tensors["mask"], tensors["mask_rows"])
-        self._batch = Requests(lengths, query_start, kv_lens, pages, page_start, bits)
-        self._settings, self._planned, self._needed = settings, planned, keys.needed
-        self._tokens, self._scale = lengths.query_start.item(-1), attention.read_scale(form.head_dim, scoring.sm_scale)
-        self._checked_layout = None
-        for each in planned.values():
-            each.plan(self._batch)
+        def adopt() -> None:
+            held = self._graph.hold(limits, tensors) if self._graph and limits else tensors
+            query_start, kv_lens, starts = held["lengths"].split([count + 1, count, count])
+            pages, page_start = (starts, None) if keys.pages is None else (held["pages"], starts)
+            bits = None if mask is None else (held["mask"], held["mask_rows"])
+            self._batch = Requests(lengths, query_start, kv_lens, pages, page_start, bits)
+            self._settings, self._planned, self._needed = settings, planned, keys.needed
+            self._tokens = lengths.query_start.item(-1)
+            self._scale = attention.read_scale(form.head_dim, scoring.sm_scale)
+            self._checked_layout = None
+            for each in planned.values():
+                each.plan(self._batch)
+
+        return adopt
 
     @route.eager
     def _run_paged(self, q: Tensor, cache: page.PagedCache, scoring: ScoreOptions | None, extras: Extras) -> Result:
@@ -162,7 +171,7 @@ class Wrapper:
         return self._run(settings, q, Layer(keys, values, None, None, self._aligned), scoring, extras)
 
     def _check_pages(self, form: Form, keys: Tensor, values: Tensor) -> None:
-        shape, dtypes = (form.page_size, form.kv_heads), (form.kv_dtype,)
+        shape, dtypes = (form.page_size, form.kv_heads), (form.dtypes.kv,)
         arguments.rows("the key cache", keys, ("pages", *shape, form.head_dim), dtypes, self.device, written=True)
         shape_of_values = (len(keys), *shape, form.value_dim)
         arguments.rows("the value cache", values, shape_of_values, dtypes, self.device, written=True)
@@ -171,8 +180,8 @@ class Wrapper:
 
     def _check_ragged(self, form: Form, k: Tensor, v: Tensor) -> None:
         k, v = attention.read_unpaged(k, v, self._kv_layout)
-        checks.tensor("k, as NHD,", k, ("tokens", form.kv_heads, form.head_dim), (form.kv_dtype,), self.device)
-        checks.tensor("v, as NHD,", v, ("tokens", form.kv_heads, form.value_dim), (form.kv_dtype,), self.device)
+        checks.tensor("k, as NHD,", k, ("tokens", form.kv_heads, form.head_dim), (form.dtypes.kv,), self.device)
+        checks.tensor("v, as NHD,", v, ("tokens", form.kv_heads, form.value_dim), (form.dtypes.kv,), self.device)
         if k.shape[0] < self._needed:
             raise ValueError(f"k must have the plan's {self._needed} tokens, got {len(k)}")
 
@@ -181,15 +190,15 @@ class Wrapper:
 
     def _run(self, settings: _Planned, q: Tensor, layer: Layer, scoring: ScoreOptions | None, extras: Extras) -> Result:
         """`scoring`, if given, replaces the plan's for this run alone. An option that is not given costs no call."""
-        q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout = extras
+        q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout, args = extras
         form, tokens, (rules, sm_scale) = settings.form, self._tokens, scoring or settings.scoring
         if window_left is not None:
             rules = rules._replace(window_left=attention.read_window(window_left))
-        checks.token_rows("q", q, tokens, form.q_heads, form.head_dim, form.dtype, self.device)
+        checks.token_rows("q", q, tokens, form.q_heads, form.head_dim, form.dtypes.q, self.device)
         if out is None:
-            out = q.new_empty(tokens, form.q_heads, form.value_dim)
+            out = q.new_empty(tokens, form.q_heads, form.value_dim, dtype=form.dtypes.out)
         else:
-            checks.token_rows("out", out, tokens, form.q_heads, form.value_dim, form.dtype, self.device)
+            checks.token_rows("out", out, tokens, form.q_heads, form.value_dim, form.dtypes.out, self.device)
             checks.writable("out", out)
         scale = self._scale
         if scoring or q_scale is not None or k_scale is not None:
@@ -199,13 +208,12 @@ class Wrapper:
             lse = _read_lse(extras, q)
         if sinks is not None:
             sinks = _read_sinks(sinks, rules, q)
+        head_scales = HeadScales.read(args, form.dtypes, form[:2], self.device) if args else None
 
         planned = self._planned.get(rules) or self._plan_also(form, rules)
         if self._graph and capturing(self.device):
             self._graph.note_capture(settings, layer.keys.shape[0])
-        logs = planned.attend(q, layer, out, scale, lse=lse is not None, sinks=sinks)
-        if gain != 1:
-            out *= gain
+        logs = planned.attend(q, layer, out, scale, gain, lse=lse is not None, sinks=sinks, head_scales=head_scales)
         if lse is None or logs is None:
             return out
         torch.mul(logs.T if lse_layout == "HN" else logs, LOG2_E if lse_base == "log2" else 1, out=lse)
@@ -219,10 +227,20 @@ class Wrapper:
     def _plan_also(self, form: Form, rules: Rules) -> Attention:
         if capturing(self.device):
             raise ValueError(f"{rules} are not the plan's, so run with them once before capturing a CUDA graph")
-        planned = Attention(form, rules, self.device, self._graph.limits if self._graph else None)
-        planned.plan(self._batch)
-        self._planned[rules] = planned
-        return planned
+
+        def make() -> Attention:
+            planned = Attention(form, rules, self.device, self._graph.limits if self._graph else None)
+            planned.plan(self._batch)
+            return planned
+
+        self._planned[rules] = route.lasting(make, self.device)
+        return self._planned[rules]
+
+
+class PagedWrapper(Wrapper):
+    def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
+        """kvattn's kernels take the strides of keys and of values at run time, so there is nothing more to load."""
+        arguments.one_of("variant", variant, ("independent",))
 
 
 def _layout(k: Tensor, v: Tensor) -> object:
@@ -233,11 +251,17 @@ def _layout(k: Tensor, v: Tensor) -> object:
     return k.shape, v.shape, k.stride(), v.stride(), k.dtype, v.dtype, k.device, v.device, offsets
 
 
-def _read_dtype(given: DType) -> torch.dtype:
+def read_dtype(given: DType) -> torch.dtype:
     dtype = getattr(torch, given, None) if isinstance(given, str) else given
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"a data type must be a torch dtype or its name, got {given!r}")
     return dtype
+
+
+def wide_output(q_data_type: DType) -> torch.dtype:
+    """The output's dtype where the caller names none, and q's will not do because it is fp8."""
+    dtype = read_dtype(q_data_type)
+    return torch.bfloat16 if dtype in checks.FP8 else dtype
 
 
 def _read_lse(extras: Extras, q: Tensor) -> Tensor | None:
