@@ -1,11 +1,15 @@
 """Runs a transformers model over a text, with the last tokens decoded densely or from summaries."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Plan, SummaryDecode
 
@@ -17,8 +21,7 @@ class Probe:
 
     def __init__(self, name: str, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
         AttentionInterface.register("kvattn-probe", self._attend)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="kvattn-probe")
-        self.model.to(device).requires_grad_(False)
+        self.model = _load_model(name, dtype).to(device).requires_grad_(False)
         self.device, config = device, self.model.config.get_text_config()
         self.specs = [
             AttentionSpec.from_hf_config(config, layer, dtype=torch.bfloat16, rotary=None)
@@ -60,6 +63,38 @@ class Probe:
         qkv = (x[0].transpose(0, 1).bfloat16() for x in (q, k, v))
         out = backend.forward(0, *qkv, plan, sinks=options.get("s_aux"), cache=self._caches[module.layer_idx])
         return out[None].to(q.dtype), None
+
+
+def load_tokenizer(name: str) -> Any:
+    with _blaming("tokenizer", name):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        if not tokenizer.encode("hello", add_special_tokens=False):
+            raise ValueError("it knows no words, as when tokenizer.json is missing")
+    return tokenizer
+
+
+def _load_model(name: str, dtype: torch.dtype) -> Any:
+    """transformers would put random weights in place of any that are missing."""
+    options = {"attn_implementation": "kvattn-probe", "ignore_mismatched_sizes": True, "output_loading_info": True}
+    with _blaming("config or weights", name):
+        model, found = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+    if odd := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
+        raise ValueError(f"the weights of {name} do not match its config, starting with {odd[0]}")
+    return model
+
+
+@contextmanager
+def _blaming(part: str, name: str) -> Iterator[None]:
+    """On a damaged file, transformers and its libraries raise anything at all, and seldom name the file."""
+    try:
+        yield
+    except Exception as error:
+        for file in sorted(Path(name).glob("*.json")):
+            try:
+                {**json.loads(file.read_text(encoding="utf-8"))}
+            except (ValueError, TypeError) as cause:
+                raise ValueError(f"{file} is not a JSON object in plain UTF-8: {cause}") from None
+        raise ValueError(f"the {part} of {name} cannot be used: {type(error).__name__}: {error}") from None
 
 
 def sparse_spec(spec: AttentionSpec, budget: int) -> AttentionSpec:

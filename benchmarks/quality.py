@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoTokenizer
+from transformers import logging
 
 from benchmarks import report
-from benchmarks.probe import PAGE_SIZE, Probe, sparse_spec
+from benchmarks.probe import PAGE_SIZE, Probe, load_tokenizer, sparse_spec
 from benchmarks.timing import microseconds_per_layer
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, SummaryDecode
 
@@ -41,11 +41,13 @@ class Outcome:
 def read_text(name: str) -> str:
     if name in BUILT_IN and not Path(name).exists():
         return BUILT_IN[name]()
-    data = Path(name).read_bytes()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = Path(name).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} must be text in UTF-8 or UTF-16: {error}") from None
+        raise ValueError(f"{name} must be text in UTF-8: {error}") from None
+    if "\0" in text:
+        raise ValueError(f"{name} must be text in UTF-8, and it has NUL bytes, as UTF-16 does")
+    return text
 
 
 def measure_text(probe: Probe, name: str, ids: list[int], last: int, outcomes: list[Outcome], bar: tqdm) -> None:
@@ -150,7 +152,7 @@ def run(args: argparse.Namespace) -> None:
     outcomes = [Outcome("dense", None)]
     for share in sorted(set(args.shares)):
         outcomes.append(Outcome(f"1/{share}", SummaryDecode(args.tokens // share).budget))
-    tokenizer, texts = AutoTokenizer.from_pretrained(args.model), {}
+    tokenizer, texts = load_tokenizer(args.model), {}
     distinct = len({Path(name).name for name in args.text}) == len(args.text)
     for name in args.text:
         ids = tokenizer.encode(read_text(name), verbose=False)
@@ -161,6 +163,8 @@ def run(args: argparse.Namespace) -> None:
 
     device = torch.empty(0, device=args.device).device
     probe = Probe(args.model, args.tokens, device, getattr(torch, args.dtype))
+    if (top := max(map(max, texts.values()))) >= (size := probe.model.get_input_embeddings().num_embeddings):
+        raise ValueError(f"the tokenizer of {args.model} does not suit it: it gave {top}, and vocab_size is {size}")
     if not (full := [spec for spec in probe.specs if not spec.window]):
         raise ValueError(f"every layer of {args.model} has a sliding window, so none can use summary decode")
     with tqdm(total=len(texts) * (1 + args.depths) * len(outcomes), disable=None) as bar:
@@ -187,4 +191,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.set_verbosity_error()  # or a table of the weights comes before our one line about them
     main()

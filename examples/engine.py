@@ -1,4 +1,4 @@
-"""A small serving engine: continuous batching, chunked prefill, preemption, and CUDA graphs for decoding."""
+"""A small serving engine: continuous batching, chunked prefill, shared prompts, preemption, and CUDA graphs."""
 
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -69,19 +69,33 @@ class Engine:
                     self.allocator.release(request)
             yield [request for request, _ in advanced]
 
+    def _cached(self, request: Request) -> int:
+        return self.allocator.length(request) if request in self.allocator else 0
+
     def _unseen(self, request: Request) -> list[int]:
         """The request's tokens that are not in the cache."""
-        cached = self.allocator.length(request) if request in self.allocator else 0
+        cached = self._cached(request)
         return request.prompt[cached:] + request.answer[max(cached - len(request.prompt), 0) :]
+
+    def _admit(self, request: Request, running: list[Request]) -> bool:
+        """Whether the request can start now. If a running one has the same prompt, it starts as a fork of that."""
+        twin = next((other for other in running if other.prompt == request.prompt), None)
+        shared = len(request.prompt) - 1 if twin else 0  # it needs logits of its own, so it runs the last token again
+        if twin and self._cached(twin) < shared:
+            return False
+        needed = sum(len(self._unseen(each)) + self.backend.page_size for each in (*running, request)) - shared
+        if running and needed > self.allocator.num_free_pages * self.backend.page_size:
+            return False
+        if shared:
+            self.allocator.fork(twin, request)
+            self.allocator.roll_back(request, self._cached(request) - shared)
+        return True
 
     def _schedule(
         self, waiting: deque[Request], running: list[Request]
     ) -> tuple[dict[Request, list[int]], AttentionMetadata]:
         """Fill a step, oldest request first. If pages run out, the youngest gives up its own and waits."""
-        while waiting and len(running) < self.max_batch:
-            needed = sum(len(self._unseen(request)) + self.backend.page_size for request in (*running, waiting[0]))
-            if running and needed > self.allocator.num_free_pages * self.backend.page_size:
-                break
+        while waiting and len(running) < self.max_batch and self._admit(waiting[0], running):
             running.append(waiting.popleft())
         while True:
             new, room = {}, self.chunk

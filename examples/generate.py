@@ -1,10 +1,11 @@
 """Generate text with a Llama-family model whose rotary and attention are kvattn's."""
 
 import argparse
-import json
 import math
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +19,49 @@ PAGE_SIZE = 16
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """On a damaged file, transformers and its libraries raise anything at all, and seldom name the file."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what} cannot be used: {type(error).__name__}: {error}") from None
+
+
 class ChatText:
     """A checkpoint's tokenizer, chat template and stop tokens."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        for file in (*folder.glob("tokenizer*.json"), *folder.glob("special_tokens_map.json")):
+            llama.read_json(file, "utf-8")  # as transformers will, but with the file's name in any error
+        with blaming(f"the tokenizer in {folder}"):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+            if not self.tokenizer.encode("hello", add_special_tokens=False):
+                raise ValueError("it knows no words, as when tokenizer.json is missing")
+        with blaming(f"the chat template in {folder}"):
+            if "hello" not in (text := self._as_chat("hello")):
+                raise ValueError("it leaves out the prompt")
+            if text.startswith("\ufeff"):
+                raise ValueError("it begins with a byte-order mark, which the model would read")
         self.stop = {self.tokenizer.eos_token_id}
         for file in (folder / "config.json", folder / "generation_config.json"):
-            ids = json.loads(file.read_text(encoding="utf-8-sig")).get("eos_token_id") if file.exists() else None
-            self.stop.update(ids if isinstance(ids, list) else [ids])
+            given = llama.read_json(file).get("eos_token_id") if file.exists() else None
+            ids = given if isinstance(given, list) else [given]
+            if not all(each is None or type(each) is int for each in ids):
+                raise ValueError(f"eos_token_id in {file} must be token ids, got {given!r}")
+            self.stop.update(ids)
+
+    def _as_chat(self, prompt: str) -> str:
+        if self.tokenizer.chat_template is None:
+            return prompt
+        chat = [{"role": "user", "content": prompt}]
+        return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
     def encode(self, prompt: str) -> list[int]:
-        if not self.tokenizer.chat_template:
-            return self.tokenizer.encode(prompt, verbose=False)
-        chat = [{"role": "user", "content": prompt}]
-        text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        plain = self.tokenizer.chat_template is None  # a template writes the special tokens itself
+        return self.tokenizer.encode(self._as_chat(prompt), add_special_tokens=plain, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -56,15 +82,15 @@ class ByteText:
 class Printer:
     """Streams the answers in order. Later ones, generated meanwhile, catch up when their turn comes."""
 
-    def __init__(self, prompts: list[str], requests: list[Request], text: ChatText | ByteText) -> None:
-        self.queue, self.text = list(zip(prompts, requests, strict=True)), text
-        self.shown: int | None = None  # characters of the current answer, once its prompt is printed
+    def __init__(self, headings: list[str], requests: list[Request], text: ChatText | ByteText) -> None:
+        self.queue, self.text = list(zip(headings, requests, strict=True)), text
+        self.shown: int | None = None  # characters of the current answer, once its heading is printed
 
     def update(self) -> None:
         while self.queue:
-            prompt, request = self.queue[0]
+            heading, request = self.queue[0]
             if self.shown is None:
-                print(f"> {prompt if len(prompt) <= 200 else prompt[:200] + '...'}")
+                print(heading)
             answer = self.text.decode(request.answer)
             if not request.done:
                 answer = answer.rstrip("\ufffd")  # a character whose bytes have not all arrived
@@ -73,6 +99,11 @@ class Printer:
             if not request.done:
                 return
             self.queue.pop(0)
+
+
+def headings(prompts: list[str], answers: int) -> list[str]:
+    numbers = [f" ({number} of {answers})" for number in range(1, answers + 1)] if answers > 1 else [""]
+    return [f"> {text if len(text) <= 200 else text[:200] + '...'}{number}" for text in prompts for number in numbers]
 
 
 def count(text: str) -> int:
@@ -87,6 +118,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     source.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     source.add_argument("--random-weights", choices=llama.SHAPES, help="run this shape with no checkpoint")
     parser.add_argument("--prompt", action="append", help="repeat it to batch several")
+    parser.add_argument("--answers", type=count, default=1, help="how many to sample for each prompt (default: 1)")
     parser.add_argument("--max-new-tokens", type=count, default=128, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, default=0, help="for sampling and random weights")
@@ -101,19 +133,24 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if not 0 <= args.temperature < math.inf:
         parser.error(f"argument --temperature: must be 0 or more, got {args.temperature}")
+    if args.answers > 1 and not args.temperature:
+        parser.error("argument --answers: greedy answers are all alike, so also give a --temperature")
     args.prompt = args.prompt or ["What is the capital of France?"]
     return args
 
 
-def make_request(number: int, tokens: list[int], max_new_tokens: int, context: int) -> Request:
+def check_prompt(number: int, tokens: list[int], max_new_tokens: int, context: int, vocab_size: int) -> None:
     if not tokens:
         raise ValueError(f"prompt {number} is empty")
+    if max(tokens) >= vocab_size:
+        raise ValueError(
+            f"the tokenizer does not suit the model: it gave {max(tokens)}, and vocab_size is {vocab_size}"
+        )
     if len(tokens) + max_new_tokens > context:
         raise ValueError(
             f"prompt {number} is too long: its {len(tokens)} tokens and {max_new_tokens} new ones "
             f"exceed the model's context of {context}"
         )
-    return Request(tokens, max_new_tokens)
 
 
 @torch.no_grad()
@@ -128,18 +165,20 @@ def run(args: argparse.Namespace) -> None:
     config = llama.read_config(folder) if folder else llama.SHAPES[args.random_weights]
     layers = config["num_hidden_layers"]
     options = {"dtype": dtype, "summary": args.summary_budget and SummaryDecode(args.summary_budget)}
-    spec, *others = {AttentionSpec.from_hf_config(config, layer, **options) for layer in range(layers)}
+    with blaming("the model's config.json"):
+        spec, *others = {AttentionSpec.from_hf_config(config, layer, **options) for layer in range(layers)}
     if others:
         raise llama.UnsupportedModelError("this example runs models whose layers all attend alike")
 
     text = ChatText(folder) if folder else ByteText()
-    requests = [
-        make_request(number, text.encode(prompt), args.max_new_tokens, spec.rotary.max_positions)
-        for number, prompt in enumerate(args.prompt, 1)
-    ]
+    prompts = [text.encode(prompt) for prompt in args.prompt]
+    for number, tokens in enumerate(prompts, 1):
+        check_prompt(number, tokens, args.max_new_tokens, spec.rotary.max_positions, config["vocab_size"])
+    requests = [Request(tokens, args.max_new_tokens) for tokens in prompts for _ in range(args.answers)]
     max_batch = min(args.max_batch, len(requests))
-    needs = sorted(math.ceil((len(request.prompt) + request.max_new_tokens) / PAGE_SIZE) + 1 for request in requests)
-    num_pages = args.num_pages or sum(needs[-max_batch:])
+    # A prompt's answers share its full pages. Each may need a copy of its last one.
+    prompt_pages = sum(sorted(len(tokens) // PAGE_SIZE for tokens in prompts)[-max_batch:])
+    num_pages = args.num_pages or prompt_pages + max_batch * (math.ceil(args.max_new_tokens / PAGE_SIZE) + 2)
     backend = AttentionBackend(
         spec, num_layers=layers, num_pages=num_pages, page_size=PAGE_SIZE, device=device, provider=args.provider
     )
@@ -152,7 +191,7 @@ def run(args: argparse.Namespace) -> None:
         backend.warm_up()
     engine = Engine(model, backend, max_batch=max_batch, chunk=args.chunk, graphs=graphs)
 
-    printer, start = Printer(args.prompt, requests, text), time.perf_counter()
+    printer, start = Printer(headings(args.prompt, args.answers), requests, text), time.perf_counter()
     for advanced in engine.generate(requests, args.temperature, text.stop):
         if advanced:
             printer.update()

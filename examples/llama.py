@@ -128,26 +128,44 @@ def fetch(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=files))
 
 
-def read_config(folder: Path) -> Config:
+def read_json(file: Path, encoding: str = "utf-8-sig") -> Config:
     try:
-        config = {**json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))}
+        return {**json.loads(file.read_text(encoding=encoding))}
     except (ValueError, TypeError) as error:
-        raise UnsupportedModelError(f"{folder / 'config.json'} is not a JSON object: {error}") from None
+        raise UnsupportedModelError(f"{file} is not a JSON object in UTF-8: {error}") from None
+
+
+def read_config(folder: Path) -> Config:
+    config = {"rms_norm_eps": 1e-6} | read_json(file := folder / "config.json")
     if config.get("model_type") not in ARCHITECTURES:
-        raise UnsupportedModelError(f"this example runs {', '.join(ARCHITECTURES)}, not {config.get('model_type')}")
-    if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
-        raise UnsupportedModelError("this example runs unquantised models with SiLU activations")
-    if missing := [key for key in _KEYS[:-1] if key not in config]:
-        raise UnsupportedModelError(f"{folder / 'config.json'} lacks {', '.join(missing)}")
-    return {"rms_norm_eps": 1e-6} | config
+        raise UnsupportedModelError(
+            f"{file} must have a model_type of {', '.join(ARCHITECTURES)}, got {config.get('model_type')!r}"
+        )
+    if (activation := config.get("hidden_act", "silu")) != "silu":
+        raise UnsupportedModelError(f"hidden_act in {file} must be 'silu', got {activation!r}")
+    if config.get("quantization_config"):
+        raise UnsupportedModelError(f"this example runs unquantised models, and {file} has a quantization_config")
+    if missing := [key for key in _KEYS[:-1] if config.get(key) is None]:
+        raise UnsupportedModelError(f"{file} lacks {', '.join(missing)}")
+    for key in (*_KEYS, "head_dim"):
+        if config.get(key) is not None and not (type(config[key]) is int and config[key] > 0):
+            raise UnsupportedModelError(f"{key} in {file} must be a positive integer, got {config[key]!r}")
+    if type(eps := config["rms_norm_eps"]) not in (int, float) or not 0 <= eps < 1:
+        raise UnsupportedModelError(f"rms_norm_eps in {file} must be a number from 0 to 1, got {eps!r}")
+    for key in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
+        if config.get(key) not in (None, False, True):
+            raise UnsupportedModelError(f"{key} in {file} must be true or false, got {config[key]!r}")
+    return config
 
 
 def load(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    weights = {}
-    for file in sorted(folder.glob("model*.safetensors")):
+    weights, files = {}, sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise UnsupportedModelError(f"{folder} has no model*.safetensors")
+    for file in files:
         try:
             weights |= {name.removeprefix("model."): x.to(device, dtype) for name, x in load_file(file).items()}
         except SafetensorError as error:

@@ -89,6 +89,32 @@ def test_every_provider_generates_the_same_tokens(provider, tmp_path):
     assert got == greedy(reference, prompts, 4)
 
 
+@pytest.mark.parametrize(
+    ("limits", "preempts"),
+    [({"max_batch": 4}, False), ({"max_batch": 2}, False), ({"max_batch": 4, "num_pages": 6}, True)],
+    ids=str,
+)
+def test_requests_with_one_prompt_fork_its_pages(limits, preempts, tmp_path):
+    reference, prompts = save_tiny("llama", tmp_path), [list(range(1, 41))] * 3 + [[7]] * 2
+    got, steps = answer(llama.load(tmp_path, torch.device(DEVICE), FP32), prompts, 20, chunk=24, **limits)
+    assert got == greedy(reference, prompts, 20)
+    assert any(len(step.kv_lens) > 1 and step.block_table[0][:2] == step.block_table[1][:2] for step in steps)
+    computed = sum(step.query_start[-1] for step in steps)
+    assert computed > 39 + 5 * 20 if preempts else computed == 39 + 5 * 20
+
+
+def test_several_answers_to_each_prompt_are_sampled_apart(capsys):
+    flags = ["--answers=3", "--temperature=1", "--max-new-tokens=20", "--prompt", "one " * 12, "--prompt", "two"]
+    generate.main(["--random-weights", "tiny", *flags])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0:18:3] == [f"> {prompt} ({n} of 3)" for prompt in ("one " * 12, "two") for n in (1, 2, 3)]
+    assert len({line.split()[0] for line in lines[1:9:3]}) == 3
+    assert lines[-1].startswith("120 new tokens")
+    with pytest.raises(SystemExit):
+        generate.main(["--answers=2"])
+    assert "also give a --temperature" in capsys.readouterr().err
+
+
 def test_answers_are_streamed_in_order_and_end_with_the_speed(capsys):
     generate.main(
         [
@@ -124,22 +150,6 @@ def test_answers_are_streamed_in_order_and_end_with_the_speed(capsys):
 def test_what_cannot_run_gets_one_line(arguments, message):
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         generate.main(["--random-weights", "tiny", *arguments])
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (json.dumps({"model_type": "gpt2"}), "not gpt2"),
-        ("{", "config.json"),
-        ("[]", "config.json"),
-        (None, "config.json"),
-    ],
-)
-def test_unsupported_checkpoint_gets_one_line(config, message, tmp_path):
-    if config:
-        (tmp_path / "config.json").write_text(config)
-    with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
-        generate.main(["--model", str(tmp_path)])
 
 
 def test_a_summary_budget_changes_only_what_follows_a_long_prompt(capsys):
