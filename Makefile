@@ -5,13 +5,22 @@ BIN := .venv/bin
 # An engine is imported again by each process that it starts, which without bytecode takes minutes.
 ENGINE_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
 
-.PHONY: generate test test-engines test-vllm test-sglang test-transformers lint compile sanitize benchmark clean
+.PHONY: generate quick test test-engines test-vllm test-sglang test-transformers lint compile sanitize benchmark clean
 
 generate: .venv/has-example
 	@$(BIN)/python examples/generate.py $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# About a minute on two cores: the core's tests on the torch provider, and the broadest few on the Triton kernels too.
+QUICK_TESTS := $(wildcard tests/test_*.py) tests/cache tests/calls/test_bad_input.py tests/compat tests/ops \
+	tests/planning tests/project/test_docs.py tests/project/test_released.py
+QUICK_TRITON := one_batch_mixes or every_option_at_once or a_saved_cache
+
+quick: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not checkpoint' \
+		-k 'not triton or $(QUICK_TRITON)' $(QUICK_TESTS) $(ARGS)
 
 # The real engines, on a CPU, each in an environment of its own. With --jobs 2 they run side by side.
 test-engines: test-vllm test-sglang test-transformers
