@@ -23,6 +23,9 @@ MODELS = {
         "Qwen3-Next 80B": Shape((16, 2, 256)),
         "MiMo-V2-Flash, TP 4": Shape((16, 1, 192), value_dim=128),
         "Gemma 3 27B, TP 2, local": Shape((16, 8, 128), window=1024),
+        "Llama 3.2 1B": Shape((32, 8, 64)),
+        "Llama 3.2 3B": Shape((24, 8, 128)),
+        "OLMo 3 7B, TP 2": Shape((16, 16, 128)),
     },
     "held-out": {
         "GLM-4.5, TP 4": Shape((24, 2, 128)),

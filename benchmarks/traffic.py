@@ -36,7 +36,7 @@ class _Request:
 def simulate(
     traffic: Traffic, clients: int, drafts: int, capacity: int, draw: random.Random
 ) -> Iterator[list[tuple[int, int]]]:
-    """Each step's (new tokens, keys). A client sends its next request at once, and it waits until the cache has room."""
+    """Each step's (new tokens, keys). A client sends its next request at once, which waits for room in the cache."""
 
     def arrive() -> _Request:
         cached, prompt, answer = (

@@ -94,9 +94,7 @@ class AttentionBackend(Handled):
             if (buffers := out._buffers) is None:
                 raise ValueError("out must come from static_plan, got a plan from plan")
         limits = buffers.limits if buffers else None
-        # Summary decode's kernels take a request's row of the table for its number.
-        plain_table = buffers is None and self.spec.summary is not None and self._provider.name != "torch"
-        step = make_step(metadata, self.spec, self.page_size, self.device, limits, plain_table)
+        step = make_step(metadata, self.spec, self.page_size, self.device, limits)
         if self._cache is not None:
             self._check.pages(step.pages_needed, self._cache)
         if out is None or buffers is None:

@@ -49,13 +49,13 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
                 plan = backend.plan(metadata, out=backend.static_plan(requests, tokens, max_kv_len))
                 backend.forward(0, q, k, v, plan, **call)
             if selection:
-                backend.summary_decode(0, q, plan, selected=[[[0]]], **call)
+                backend.summary_decode(0, q, plan, selected=[[[0]]] * requests, **call)
                 backend.summary_decode(0, q, plan, return_selection=True, **call)
         backend.write(0, k, v, plan, cache=cache)
         backend.attend(0, q, plan, cache=cache)
-        if not spec.summary:  # the schedule for a table whose rows lie end to end, which no static plan has
-            step = replace(plan._step, block_table=plan._step.block_table[:1], table_rows=plan._step.query_start[:1])
-            backend._provider.plan(step, plan._work)
+        # The schedule for a table whose rows lie end to end, which no static plan has.
+        rows = torch.zeros_like(plan._step.kv_lens)
+        backend._provider.plan(replace(plan._step, table_rows=rows), plan._work)
 
 
 def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned: bool) -> PagedKVCache:

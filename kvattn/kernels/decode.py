@@ -16,7 +16,7 @@ from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts, store_part
 from kvattn.kernels.tiles.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
 from kvattn.kernels.tiles.prefetch import prefetch
-from kvattn.kernels.tiles.softmax import NAN, State
+from kvattn.kernels.tiles.softmax import State
 from kvattn.kernels.tiles.visibility import Rule
 
 
@@ -101,7 +101,7 @@ def _attend(
 ) -> None:
     kv_head = first_head // V.group
     if picks is not None:  # a sparse request is attended as a dense one whose only keys are those picked for this head
-        own = picks_start(picks, piece.request.index, kv_head, V)
+        own = picks_start(picks, piece.rank, kv_head, V)
         picked, planned = tl.load(own), piece.request.kv_len
         kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
         begin, end = stretch(piece.begin, planned, kv_len, T.keys), stretch(piece.end, planned, kv_len, T.keys)
@@ -118,7 +118,7 @@ def _attend(
             keys = start + tl.arange(0, T.keys)
             pages, rows = find_slots(listing, picked >= 0, keys, piece.end, V)
             state = attention.attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
-        state = State(state.weighted, state.offset, tl.where(picked == OUTGROWN, NAN, state.total))
+        state = State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
 
     state = attention.settle(state, query, inputs, V)
     if piece.part == NONE:

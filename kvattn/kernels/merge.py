@@ -13,7 +13,7 @@ from kvattn.kernels.schedule.records import Schedule, header, read_live, read_ru
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.attention import store_result
 from kvattn.kernels.tiles.parts import Parts, part_row, part_starts
-from kvattn.kernels.tiles.softmax import NAN, NEVER, State
+from kvattn.kernels.tiles.softmax import NEVER, State
 from kvattn.kernels.tiles.visibility import PLAIN
 
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
@@ -27,7 +27,7 @@ def merge(
 ) -> None:
     """`served_len` and `rule_kind` say what the kernels before this one were launched for.
 
-    A replayed graph can meet a step that needs more. The rows that it cannot serve then become NaN, rather than stay stale.
+    A replayed graph can meet a step that needs more. The rows that it cannot serve then become NaN, not stale.
     """
     programs = min(_PER_PROCESSOR * gpu.processors, result.out.tokens * v.q_heads)
     launch(_merge, gpu, (programs, 1, 1), _OPTIONS, schedule, parts, result, served_len, rule_kind, v)
@@ -43,7 +43,7 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
     some_fail = header(schedule, records.LONGEST) > served_len
     unserved = (kind != PLAIN) & (kind != rule_kind)
     if unserved | (header(schedule, records.BROKEN) != 0) | (tokens > result.out.tokens):
-        _fill(result, 0, result.out.tokens, NAN, NAN, V)
+        _fill(result, 0, result.out.tokens, V, FAILED=True)
         return
 
     # As few rounds of loads as can be: many rows with few parts each, or one row with its parts over all four warps.
@@ -55,11 +55,11 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
         _merge_rows(schedule, parts, result, rows, served_len, 1, 4, V)
 
     if tokens < result.out.tokens:
-        _fill(result, tokens, result.out.tokens, 0.0, NEVER, V)
+        _fill(result, tokens, result.out.tokens, V, FAILED=False)
     for rank in range(tl.where(some_fail, header(schedule, records.LIVE_COUNT), 0)):
         live = read_live(schedule, rank)
         if (live.broken != 0) | (live.request.q_len > served_len):
-            _fill(result, live.request.first_token, live.request.first_token + live.request.q_len, NAN, NAN, V)
+            _fill(result, live.request.first_token, live.request.first_token + live.request.q_len, V, FAILED=True)
     if tl.program_id(0) == 0:
         await_inputs(V.overlap)
 
@@ -114,15 +114,13 @@ def _merge_parts(
 
 
 @triton.jit
-def _fill(
-    result: Result, begin: tl.tensor, end: tl.tensor, OUT: tl.constexpr, LSE: tl.constexpr, V: tl.constexpr
-) -> None:
-    """The tokens from `begin` to `end`, between all the programs."""
+def _fill(result: Result, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, FAILED: tl.constexpr) -> None:
+    """Make the tokens from `begin` to `end` empty, or NaN, between all the programs."""
     await_inputs(V.overlap)
     begin, end = tl.cast(begin, tl.int64) * V.q_heads, tl.cast(end, tl.int64) * V.q_heads
     for first in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         row = first + tl.arange(0, _FILL_ROWS).to(tl.int64)
-        values = tl.full([_FILL_ROWS, V.value_width], OUT, tl.float32)
+        values = tl.full([_FILL_ROWS, V.value_width], float("nan") if FAILED else 0.0, tl.float32)
         store_rows(row_starts(result.out, row // V.q_heads, row % V.q_heads), row < end, values, V.value_dim)
         if result.lse is not None:
-            tl.store(result.lse + row, LSE, row < end)
+            tl.store(result.lse + row, float("nan") if FAILED else NEVER, row < end)

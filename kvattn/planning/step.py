@@ -82,23 +82,15 @@ class Step:
 
 
 def make_step(
-    metadata: AttentionMetadata,
-    spec: AttentionSpec,
-    page_size: int,
-    device: torch.device,
-    limits: Limits | None,
-    plain_table: bool = False,
+    metadata: AttentionMetadata, spec: AttentionSpec, page_size: int, device: torch.device, limits: Limits | None
 ) -> Step:
-    """Check everything that the host can see, then upload. Never waits for the device.
-
-    With `plain_table` the step has no `table_rows`, whatever that costs.
-    """
+    """Check everything that the host can see, then upload. Never waits for the device."""
     checks.instance("metadata", metadata, AttentionMetadata)
     kv_lens = arrays.read("kv_lens", metadata.kv_lens, ["requests"], device)
     most_requests = limits.requests if limits else checks.MAX_REQUESTS
     requests = checks.integer("the number of requests", kv_lens.shape[0], 0, most_requests)
     query_start = arrays.read("query_start", metadata.query_start, [requests + 1], device)
-    table = tables.Table.read(metadata.block_table, requests, device, pad=plain_table)
+    table = tables.Table.read(metadata.block_table, requests, device)
     slots, positions = read_tokens(metadata.slot_mapping, metadata.positions, spec, device)
     mask = None
     if metadata.mask is not None:
@@ -235,7 +227,7 @@ def _check_range(name: str, values: NDArray[Any], bounds: dict[str, int]) -> Non
             raise ValueError(f"{name}[{index}] must be from 0 to {high} ({source}), got {values[index]}")
 
 
-def _check_query_start(starts: NDArray[Any], q_lens: NDArray[np.int64], max_query_len: int, max_tokens: int) -> None:
+def _check_query_start(starts: NDArray[Any], q_lens: NDArray[Any], max_query_len: int, max_tokens: int) -> None:
     if starts.item(0) != 0:
         raise ValueError(f"query_start must begin with 0, got {starts[0]}")
     shortest, longest = arrays.extent(q_lens)  # no difference that wrapped around can pass this

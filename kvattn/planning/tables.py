@@ -19,11 +19,10 @@ class Table(NamedTuple):
     bounds: NDArray[np.int64] | None  # [requests + 1]: where each row begins, if they are end to end
 
     @classmethod
-    def read(cls, given: object, requests: int, device: torch.device, *, pad: bool) -> "Table":
-        """With `pad`, the result is a plain table at any cost."""
+    def read(cls, given: object, requests: int, device: torch.device) -> "Table":
         if (rows := arrays.rows_of("block_table", given)) is not None:
             width, total = max(map(len, rows), default=0), sum(map(len, rows))
-            if not pad and len(rows) == requests and requests * width > max(4 * total, _CHEAP_ENTRIES):
+            if len(rows) == requests and requests * width > max(4 * total, _CHEAP_ENTRIES):
                 bounds = np.cumsum([0, *map(len, rows)])
                 return cls(Array(np.concatenate(rows)[:, None], None, (total, 1)), width, bounds)
             given = torch.from_numpy(arrays.padded(rows))

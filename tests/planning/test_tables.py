@@ -1,6 +1,7 @@
 """Block tables given as very uneven lists, which stay end to end."""
 
 import tracemalloc
+from unittest import mock
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def test_uneven_lists_are_checked_as_a_padded_table_is(requests, window):
     metadata, outcomes = AttentionMetadata(torch.tensor([0, *q_lens]).cumsum(0), kv_lens, rows), []
     for plain in (False, True):
         try:
-            step = make_step(metadata, make_spec(window=window), 4, TARGET, None, plain)
+            with mock.patch.object(tables, "_CHEAP_ENTRIES", 2**40 if plain else 0):
+                step = make_step(metadata, make_spec(window=window), 4, TARGET, None)
             assert (step.table_rows is None) == plain
             outcomes.append(step.pages_needed)
         except ValueError as error:

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -40,7 +42,8 @@ FEATURES = {
     "fp8 cache, with a soft cap": {"kv_dtype": E4M3, "soft_cap": 2.0},
     "Any group size": {"heads": (7, 1)},
     "Head size 64, 128 or 256": {"dim": 256},
-    "Any other head size up to 512": {"dim": 80},
+    "Any other multiple of 16 from 48 to 256": {"dim": 80},
+    "Any other head size up to 512": {"dim": 72},
     "`value_dim` unlike `head_dim`": {"value_dim": 128},
     "Pages of a multiple of 16 tokens": {"page_size": 48},
     "Pages of any other size": {"page_size": 5},
@@ -53,6 +56,7 @@ FEATURES = {
     "LSE": {"call": "return_lse"},
     "ALiBi": {"call": "alibi_slopes"},
     "Tree mask": {"call": "mask"},
+    "Tree drafts (`parents`)": {"call": "parents"},
     "Batch invariance": {"batch_invariant": True},
     "Summary decode": {"summary": SummaryDecode(128)},
 }
@@ -79,9 +83,10 @@ def prefills(monkeypatch):
         monkeypatch.setattr("kvattn.providers.choose.triton_obstacle", lambda *_, **__: None)
         monkeypatch.setattr(launch, "_COMPILED", {})
         monkeypatch.setattr(launch, "_compile", lambda kernel, *_: kernel.fn.__name__)
-        stand_in = type(sys)("prefill")  # Gluon cannot be imported beside the interpreter
+        stand_in = SimpleNamespace()  # Gluon cannot be imported beside the interpreter
         stand_in.prefill = lambda *_: launched.append("_hopper_prefill")
-        monkeypatch.setitem(sys.modules, "kvattn.kernels.hopper.prefill", stand_in)
+        stand_in.CacheMaps = SimpleNamespace(of=lambda *_: ())
+        monkeypatch.setattr("kvattn.providers.gpu.hopper._kernel", lambda: stand_in)
     return lambda: [name for name in launched if name.endswith("prefill")]
 
 
@@ -91,12 +96,12 @@ def serve(provider, page_size=16, skip=0, call=None, **options):
     batch = make_batch("torch", [(66, 70)], spec, page_size).fill_new_tokens()
     pages = [torch.cat([x, x], -1)[..., skip : skip + x.shape[-1]].copy_(x) if skip else x for x in batch.pages]
     backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(pages[:1], pages[1:]), provider)
-    batch.backend, mask = backend, batch.random_mask() if call == "mask" else None
+    batch.backend = backend
+    sight = {call: getattr(batch, f"random_{call}")()} if call in ("mask", "parents") else {}
     per_call = {call: per_head(spec)[1]} if call in ("sinks", "alibi_slopes") else {}
-    result = backend.attend(
-        0, batch.q, backend.plan(batch.metadata(mask=mask)), return_lse=call == "return_lse", **per_call
-    )
-    return backend, lambda: batch.check(result, mask=mask, **per_call)
+    plan = backend.plan(batch.metadata(**sight))
+    result = backend.attend(0, batch.q, plan, return_lse=call == "return_lse", **per_call)
+    return backend, lambda: batch.check(result, **sight, **per_call)
 
 
 def test_support_matrix_lists_every_feature():
@@ -116,12 +121,11 @@ def test_support_matrix_is_true_of_hopper_and_auto_explains_each_gap(feature, pr
     supported = {"yes": True, "no": False}[documented_support()[feature]["hopper"]]
     backend, check = serve("auto", **FEATURES[feature])
     assert prefills() == ["_hopper_prefill" if supported else "_prefill"]
-    operation = {"ALiBi": "prefill with ALiBi", "Tree mask": "prefill with a mask"}.get(feature, "prefill")
     said = dict(line.split(": ", 1) for line in backend.explain().splitlines())
     if supported:
-        assert said[operation] == "hopper"
+        assert said["prefill"] == "hopper"
     else:
-        assert said[operation].startswith("triton (") or (said[operation] == "triton" and said["not hopper"])
+        assert said["prefill"].startswith("triton (") or (said["prefill"] == "triton" and said["not hopper"])
         with pytest.raises(ValueError, match="provider 'hopper' cannot serve"):
             serve("hopper", **FEATURES[feature])
     if HOPPER:
@@ -183,7 +187,7 @@ def test_flashinfer_that_is_not_installed_says_how_to_install_it(monkeypatch):
 
 @needs_triton
 def test_auto_falls_back_with_a_warning_if_gluon_breaks_on_a_newer_triton(prefills, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kvattn.kernels.hopper.prefill", None)
+    monkeypatch.setattr("kvattn.providers.gpu.hopper._kernel", Mock(side_effect=ImportError))
     with pytest.raises(ImportError):
         serve("auto")
     monkeypatch.setattr("kvattn.kernels.runtime.gpu.TRITON_VERSION", (4, 0))
@@ -194,12 +198,13 @@ def test_auto_falls_back_with_a_warning_if_gluon_breaks_on_a_newer_triton(prefil
 
 
 @needs_triton
-def test_decode_bound_launches_no_prefill(prefills):
+def test_step_known_to_be_decodes_launches_no_prefill(prefills, as_if_on_device):
     backend = AttentionBackend(make_spec(), num_layers=1, num_pages=4, device=DEVICE)
     static, q = backend.static_plan(64, 64, 16), torch.zeros(64, 4, 64, dtype=BF16, device=DEVICE)
-    backend.attend(0, q, backend.plan(AttentionMetadata([0, 1], [1], [[0]], max_query_len=1), out=static))
-    assert prefills() == []
     backend.attend(0, q, backend.plan(AttentionMetadata([0, 1], [1], [[0]]), out=static))
+    backend.attend(0, q, backend.plan(AttentionMetadata(resident([0, 1]), [1], [[0]], max_query_len=1), out=static))
+    assert prefills() == []
+    backend.attend(0, q, backend.plan(AttentionMetadata(resident([0, 1]), [1], [[0]]), out=static))
     assert prefills() == ["_hopper_prefill"]
 
 

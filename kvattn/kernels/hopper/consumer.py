@@ -100,7 +100,7 @@ def consume(
                 fence_async_shared()
                 barrier()
             if FITS_Q:
-                scale *= gl.convert_layout(size, scale.type.layout, assert_trivial=True)
+                scale *= gl.convert_layout(size, offset.type.layout, assert_trivial=True)
             if V.fp8 is not None:
                 unit = scores.unit(scale, inputs.scoring, V)
         left -= 1
@@ -112,7 +112,7 @@ def consume(
         acquire(channels.k, n)
         for slab in gl.static_range(slabs(V)):
             if not HOLDS_Q:
-                # `n >> 31` is 0. Were this address known not to change, those of all its slices would stay in registers.
+                # `n >> 31` is 0. Were this address known to be constant, those of all its slices would take registers.
                 q = tile_of(channels.q, turn, HALF * slabs(V) + slab + (n >> 31))
             k = tile_of(channels.k, n, slab).reshape([T.keys, SLAB]).permute((1, 0))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=slab > 0, is_async=True)

@@ -34,7 +34,7 @@ def store(
         if result.lse is not None:
             gl.store(result.lse + (piece.request.first_token + new).to(gl.int64) * V.q_heads + head, lse, live)
         out = (state.weighted * by_row(factor * gain, value_layout)).to(result.out.data.dtype.element_ty)
-        # Rearranged, a thread stores 16 bytes at a time. That takes shared memory, which the largest tiles do not leave.
+        # Rearranged, a thread stores 16 bytes at a time. That takes shared memory, which the largest tiles use up.
         CROWDED: gl.constexpr = V.head_width > 128 and (V.fp8 is not None or T.keys > 64)
         layout: gl.constexpr = value_layout if CROWDED else gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         own, heads, stored = find_rows(piece, kv_head, result, gl.SliceLayout(1, layout), HALF, V, T)

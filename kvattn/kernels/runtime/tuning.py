@@ -67,10 +67,15 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     columns = v.kv_heads * triton.cdiv(v.group, heads)
 
     def settings(per_processor: int, low_keys: int, warps: int) -> DecodeSettings:
-        tall = Tile(tallest, heads, keys) if tallest > lowest else None
+        # Hopper's products keep one more tile than the others do. Where two programs have no room for it, read less ahead.
+        crowded = tallest == 64 and per_processor * (64 + 6 * keys) * _row_bytes(v) > gpu.shared_bytes and gpu.hopper
+        stages = 3 if crowded else None
+        tall = Tile(tallest, heads, keys, stages) if tallest > lowest else None
         options = Options(warps, _stages(v, gpu, tallest, keys), not v.fp32)
         workers = max(gpu.processors * per_processor // columns, 1)
-        return DecodeSettings(Tile(lowest, heads, low_keys), tall, options, columns, workers, per_processor)
+        return DecodeSettings(
+            Tile(lowest, heads, low_keys, None if tall else stages), tall, options, columns, workers, per_processor
+        )
 
     general = settings(4, keys, 2) if lean else settings(2, keys, 4)
     if invariant or v.fp32 or lowest > 16 or not _fits(v, gpu, tallest, 2 * keys):

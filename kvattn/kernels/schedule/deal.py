@@ -74,10 +74,8 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     prefill = Division(tl.full([], 2**30, tl.int32), tl.cast(policy.processors, tl.int32), tl.zeros([], tl.float32))
     if not policy.scoring and not policy.invariant:
         if longs > 0:
-            meanwhile = tl.where((policy.side_by_side != 0) & (largest <= policy.short_len), short_keys, 0).to(
-                tl.float32
-            )
-            prefill = long.divide(batch, policy, room, survey.long_work, meanwhile)
+            meanwhile = tl.where((policy.side_by_side != 0) & (largest <= policy.short_len), short_keys, 0)
+            prefill = long.divide(batch, policy, room, survey.long_work, meanwhile.to(tl.float32))
     shares = short.choose_shares(ledger, policy, ranges, prefill)
     line = short.place_ranges(ledger, policy, ranges, shares)
     tl.debug_barrier()
@@ -104,9 +102,8 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     tl.store(at + records.LIVE_COUNT, tl.where(broken, 0, lives))
     tl.store(at + records.LONG_COUNT, longs)
     tl.store(at + records.TOKEN_COUNT, tl.where(broken, 0, tokens))
-    tl.store(
-        at + records.MOST_PARTS, _INVARIANT_PARTS if policy.invariant else most_parts
-    )  # it sets how they are added
+    # This sets the order in which parts are added up.
+    tl.store(at + records.MOST_PARTS, _INVARIANT_PARTS if policy.invariant else most_parts)
     tl.store(at + records.CHAINS, tl.where(broken, 0, line.chains))
     tl.store(at + records.LONG_PIECES, long_pieces)
     tl.store(at + records.PROGRAMS, prefill.programs)
@@ -223,7 +220,7 @@ def _open_accounts(
         first_part, rows = run_on(rows, parts.to(tl.int64) * q_len * policy.q_heads)
         most = tl.maximum(most, tl.max(parts))
         write_account(ledger, index, Account(number, first_token, first_part, parts, rank), index < requests)
-        write_live(schedule, rank, Live(load.request, load.broken, load.kind, first_part, parts), q_len > 0)
+        write_live(schedule, rank, Live(load.request, index, load.broken, load.kind, first_part, parts), q_len > 0)
     return lives, tokens, most, rows <= room.parts
 
 

@@ -32,7 +32,7 @@ class Ledger(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A request's pages for the keys from `begin` to `end` are its leader's. It has none at this level if `end` is 0."""
+    """A request's pages for the keys from `begin` to `end` are its leader's. An `end` of 0 claims nothing."""
 
     leader: tl.tensor
     begin: tl.tensor

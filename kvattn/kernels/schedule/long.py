@@ -3,8 +3,8 @@
 A few pieces can keep some processors busy long after the rest, as a short chunk of a long request does. So several
 limits on a piece's keys are tried against a model of the step's time, and the best is taken.
 
-Decode waits on memory and prefill on arithmetic, so the two run side by side. A persistent prefill kernel keeps only the
-processors that it needs to end in time, and decode starts at once on the others.
+Decode waits on memory and prefill on arithmetic, so the two run side by side. A persistent prefill kernel keeps only
+the processors that it needs to end in time, and decode starts at once on the others.
 """
 
 from typing import NamedTuple

@@ -52,7 +52,8 @@ class _Listing(NamedTuple):
     """One KV head of one request."""
 
     request: Request
-    row: tl.tensor  # of the scores
+    number: tl.tensor  # its place in the metadata
+    row: tl.tensor  # of the scores and the picks
     kv_head: tl.tensor
     blocks: tl.tensor
     window: tl.tensor  # the first block of the local window
@@ -100,7 +101,7 @@ def _select(
 ) -> None:
     kv_head, row = tl.program_id(0), tl.program_id(1)
     read_early(V.overlap)
-    request, _, kind, first_part, parts = read_live(work, row)
+    request, number, _, kind, first_part, parts = read_live(work, row)
     live = row < header(work, records.LIVE_COUNT)
     await_inputs(V.overlap)
     if not live:
@@ -108,13 +109,14 @@ def _select(
 
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
-    pages, entries = matrix_row(table, request.index), picks_start(picks, request.index, kv_head, V)
-    own = _Listing(request, row, kv_head, tl.cdiv(request.kv_len, V.block_size), window, keys, pages, entries + 1)
+    pages, entries = matrix_row(table, request.index), picks_start(picks, row, kv_head, V)
+    blocks = tl.cdiv(request.kv_len, V.block_size)
+    own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries + 1)
     length = tl.full([], NONE, tl.int32)
     if given is not None:
         if kind != records.DENSE:
             length = tl.full([], OUTGROWN, tl.int32)
-            if request.index < given.requests:
+            if number < given.requests:
                 _mark_given(own, given)
                 length = _list_blocks(own, _load_keys(own, 0, _SMALL), _Cut(1, 1, 0), None, V)
     elif kind == records.SPARSE:
@@ -233,7 +235,7 @@ def _mark_given(own: _Listing, given: Given) -> None:
         block = start + tl.arange(0, _SMALL)
         _store_keys(own, start, ((block >= own.window) & (block < own.blocks)).to(tl.int32))
     tl.debug_barrier()
-    row = given.data + own.request.index.to(tl.int64) * given.request_stride + own.kv_head * given.head_stride
+    row = given.data + own.number.to(tl.int64) * given.request_stride + own.kv_head * given.head_stride
     for start in range(0, given.count, _SMALL):
         index = start + tl.arange(0, _SMALL)
         chosen = tl.load(row + index, index < given.count, other=-1)
@@ -283,7 +285,7 @@ def _report_skipped(own: _Listing, scores: Scores, report: Report, V: tl.constex
 
 @triton.jit
 def _report_start(own: _Listing, report: Report, V: tl.constexpr) -> tl.tensor:
-    return report.blocks + (own.request.index * V.kv_heads + own.kv_head).to(tl.int64) * report.count
+    return report.blocks + (own.number * V.kv_heads + own.kv_head).to(tl.int64) * report.count
 
 
 @triton.jit

@@ -14,7 +14,7 @@ OUTGROWN = tl.constexpr(-2)  # as a length: a graph was replayed with more reque
 
 
 class Picks(NamedTuple):
-    """int32 `[requests, kv_heads, 1 + count]`: a number of keys, and the blocks of the cache that hold them.
+    """int32 `[live requests, kv_heads, 1 + count]`: a number of keys, and the blocks of the cache that hold them.
 
     A negative number means dense attention. Block `b` of the cache holds the slots from `b * block_size`.
     """
@@ -28,8 +28,8 @@ class Picks(NamedTuple):
 
 
 @triton.jit
-def picks_start(picks: Picks, request: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return picks.data + (request * V.kv_heads + kv_head).to(tl.int64) * (1 + picks.count)
+def picks_start(picks: Picks, rank: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return picks.data + (rank * V.kv_heads + kv_head).to(tl.int64) * (1 + picks.count)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Fetches a program's first keys and values into L2, while the kernel before it is still running.
 
-That kernel may be writing the cache. But L2 is coherent, so a line that is fetched too soon costs time and nothing else.
+That kernel may be writing the cache. But L2 is coherent, so a line that is fetched too soon costs only time.
 """
 
 import triton

@@ -11,7 +11,6 @@ import triton.language as tl
 from kvattn.common.checks import is_aligned
 from kvattn.kernels.runtime.launch import Stride
 from kvattn.kernels.runtime.views import Pointer, load_rows
-from kvattn.kernels.tiles.softmax import NAN
 
 _RADIANS = tl.constexpr(2 * math.pi / 2**32)
 
@@ -77,7 +76,7 @@ def cos_sin(angles: Rotation, position: tl.tensor, V: tl.constexpr, P: tl.conste
     if P.tabled:
         at = angles.data + position.to(tl.int64) * angles.row_stride + pair  # type: ignore[attr-defined]
         listed = (position >= 0) & (position < angles.positions) & (pair < P.pairs)  # type: ignore[attr-defined]
-        cos = tl.where(listed, tl.load(at, listed).to(tl.float32), NAN)
+        cos = tl.where(listed, tl.load(at, listed).to(tl.float32), float("nan"))
         sin = tl.load(at + P.pairs, listed, other=0.0).to(tl.float32)
     else:
         steps = tl.load(angles.data + (2 * pair + 1 if P.interleaved else P.pairs + pair), pair < P.pairs, other=0)

@@ -14,8 +14,7 @@ from kvattn.kernels.runtime.views import Sinks, load_sinks
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
-NEVER = tl.constexpr(-math.inf)
-NAN = tl.constexpr(math.nan)
+NEVER = tl.constexpr(-math.inf)  # NaN can have no such name: Triton would take it for a global that had changed
 
 # A fused `score * unit - offset` keeps the rounding error of `offset`. Past this size that error exceeds 1,
 # and could soon overflow the exponential. There `unit` gives way to a power of two, whose products are

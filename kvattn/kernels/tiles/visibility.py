@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.views import Matrix, Pointer, matrix_row
-from kvattn.kernels.tiles.softmax import NAN, NEVER
+from kvattn.kernels.tiles.softmax import NEVER
 
 # What rules a step's new tokens, besides the band.
 PLAIN, MASK, TREE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -129,10 +129,13 @@ def hide(
 ) -> tl.tensor:
     """Make `[rows, keys]` scores -inf where the row does not see the key.
 
-    The keys are `base + column`, each `[1, keys]` or a scalar. A caller whose columns are constants saves their registers.
+    The keys are `base + column`, each `[1, keys]` or a scalar. Columns that are constants need no registers.
     """
     rule, position = sight.rule, sight.position[:, None]
-    visible = column <= tl.minimum(position + rule.right, sight.end - 1) - base
+    last = position + rule.right
+    if masks.tree is not None:  # an ancestor may be stored anywhere among the drafts
+        last = tl.where(rule.kind == TREE, sight.end, last)
+    visible = column <= tl.minimum(last, sight.end - 1) - base
     if V.windowed:
         visible &= column >= position - rule.left - base
 
@@ -156,7 +159,7 @@ def hide(
 
     scores = tl.where(visible, scores, NEVER)
     if masks.tree is not None:  # a token whose parent makes no sense
-        scores = tl.where(_node(masks, token, _DEPTH, live) < 0, NAN, scores)
+        scores = tl.where(_node(masks, token, _DEPTH, live) < 0, float("nan"), scores)
     return scores
 
 

@@ -15,11 +15,11 @@ def stats(work: GpuWork) -> PlanStats:
 
 def step(planner: Planner, planned: Step, work: GpuWork) -> list[str]:
     header, policy = _header(work), work.mode.policy
-    tokens, lives, longs, pieces, programs, chains, merged, most, groups, broken = (
-        int(header[getattr(records, word).value])
-        for word in "TOKENS LIVE_COUNT LONG_COUNT LONG_PIECES PROGRAMS CHAINS TOKEN_COUNT MOST_PARTS GROUPS BROKEN".split()  # noqa: SIM905
-    )
-    if broken:
+    words = header.tolist()
+    tokens, lives, longs = (words[at] for at in (records.TOKENS, records.LIVE_COUNT, records.LONG_COUNT))
+    pieces, programs, chains = (words[at] for at in (records.LONG_PIECES, records.PROGRAMS, records.CHAINS))
+    merged, most, groups = (words[at] for at in (records.TOKEN_COUNT, records.MOST_PARTS, records.GROUPS))
+    if words[records.BROKEN]:
         return ["query_start is out of order or past its bounds, so every row is NaN"]
     launches = planner.launches(planned, work, max(tokens, 1))
     spare = "launched with nothing to do, since the host cannot tell"
