@@ -66,15 +66,16 @@ def _decode(
             prefetch(inputs, piece.request.index, piece.begin, piece.end, kv_head, V)
         await_inputs(V.overlap)
 
-    # A worker's tall pieces come first. Were the two heights in one loop, what is hoisted out of both would be spilled.
-    if TALL is not None:
-        while (chain < chains) & (piece.tall != 0):
+    # Tall pieces come first, and a worker keeps the tile that it starts with. Any mix of the two would spill registers.
+    if TALL is not None and piece.tall != 0:
+        while chain < chains:
             _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, TALL)
             chain, piece = _next(schedule, piece, chain, chains)
-    while chain < chains:
-        chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
-        _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
-        piece = following
+    else:
+        while chain < chains:
+            chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
+            _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
+            piece = following
     # The last to start does the waiting, so that it keeps no other program from a processor.
     if (tl.program_id(0) == 0) & (worker == tl.num_programs(1) - 1):
         await_inputs(V.overlap)
@@ -109,19 +110,19 @@ def _attend(
         listing = own + 1 if picked >= 0 else matrix_row(inputs.table, piece.request.index)
 
     new, head, live = pieces.find_rows(piece, first_head, tl.arange(0, T.rows), 2**31 - 1, V, T)
-    sight = pieces.any_sight(schedule, rule, inputs.masks, piece, new, live, inputs.q.tokens)
+    sight = pieces.any_sight(schedule, rule, inputs, piece, new, live)
     query, state = attention.load_query(inputs, sight, head, kv_head, V), attention.start_state(V, T)
     if picks is None:
         state = attention.attend_range(state, query, inputs, piece.begin, piece.end, V, T, EDGE=True)
     else:
         for start in range(piece.begin, piece.end, T.keys):
-            keys = start + tl.arange(0, T.keys)
-            pages, rows = find_slots(listing, picked >= 0, keys, piece.end, V)
-            state = attention.attend_tile(state, query, inputs, keys, pages, rows, V, EDGE=True)
+            pages, rows = find_slots(listing, picked >= 0, start + tl.arange(0, T.keys), piece.end, V)
+            state = attention.attend_tile(state, query, inputs, start, pages, rows, V, EDGE=True)
         state = State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
 
     state = attention.settle(state, query, inputs, V)
     if piece.part == NONE:
-        attention.store_result(result, state, sight.token, head, sight.live, V, KEEP=True)
+        token = piece.request.first_token + new
+        attention.store_result(result, state, token, head, live & (token < inputs.q.tokens), V, KEEP=True)
     else:
-        store_part(parts, pieces.any_part(schedule, piece, new, head, live, V), sight.live, state, V)
+        store_part(parts, pieces.any_part(schedule, piece, new, head, live, V), live, state, V)

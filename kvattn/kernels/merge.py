@@ -87,7 +87,7 @@ def _merge_rows(
         if LANES > 1:
             state = softmax.combine_rows(state)
         live &= (lane == 0) & (token.request.q_len <= served_len)
-        store_result(result, state, token.request.first_token + token.new, head, live, V)
+        store_result(result, state, token.token, head, live, V)
 
 
 @triton.jit

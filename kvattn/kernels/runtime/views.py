@@ -104,8 +104,11 @@ def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def slot_starts(pages: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    within = _offset(head, pages.head_stride) + _offset(row, pages.row_stride)
-    return pages.data + within + _offset(page, pages.page_stride)
+    start = pages.data + (_offset(head, pages.head_stride) + _offset(row, pages.row_stride))
+    if pages.data.dtype.element_ty.primitive_bitwidth == 16:  # counted in bytes, a page is found in one instruction
+        stride = pages.page_stride.to(tl.uint32 if pages.page_stride.dtype == tl.int32 else tl.int64) * 2
+        return (start.to(tl.pointer_type(tl.uint8)) + _offset(page, stride)).to(pages.data.dtype)
+    return start + _offset(page, pages.page_stride)
 
 
 @triton.jit

@@ -234,11 +234,11 @@ def _list_tokens(
         wanted, index = number < tokens, find_account(ledger, batch.requests, number)
         load, account = measure(batch, policy, index), read_account(ledger, index, None)
         new = number - account.first_token
-        part = account.first_part + new * policy.q_heads * account.parts
-        write_token(schedule, number, Token(load.request, new, part, account.parts), wanted)
+        token, part = load.request.first_token + new, account.first_part + new * policy.q_heads * account.parts
+        write_token(schedule, number, Token(load.request, token, new, part, account.parts), wanted)
         part += read_place(ledger, account.range, load.short).cuts
         for level in range(tl.where(groups > 0, LEVELS, 0)):
             joined, group_index, seat = sharing.find_group(ledger, index, level, wanted & load.short)
             member = tokens + read_range(ledger, group_index, joined).request.first_token + seat + new
-            write_token(schedule, member, Token(load.request, new, part, account.parts), joined)
+            write_token(schedule, member, Token(load.request, token, new, part, account.parts), joined)
             part += read_place(ledger, group_index, joined).cuts

@@ -6,6 +6,7 @@ import triton.language as tl
 from kvattn.kernels.runtime import tuning
 from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, read_token
 from kvattn.kernels.tiles import visibility
+from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import part_row
 from kvattn.kernels.tiles.visibility import Masks, Request, Rule, Sight
 
@@ -102,17 +103,16 @@ def own_sight(rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.t
 
 
 @triton.jit
-def any_sight(
-    schedule: Schedule, rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.tensor, tokens: tl.tensor
-) -> Sight:
-    token, cached = piece.request.first_token + new, visibility.cached(piece.request)
+def any_sight(schedule: Schedule, rule: Rule, inputs: Inputs, piece: Piece, new: tl.tensor, live: tl.tensor) -> Sight:
+    """Shared keys come before every member's new tokens, so only a bias needs to know where those really are."""
     shared = piece.shared != 0
-    member = read_token(schedule, token, live & shared)
-    token, new = tl.where(shared, member.request.first_token + member.new, token), tl.where(shared, member.new, new)
-    live &= token < tokens
-    position = tl.where(shared, visibility.cached(member.request), cached) + visibility.depth(
-        rule, masks, token, live, new
-    )
+    member = read_token(schedule, piece.request.first_token + new, live & shared)
+    token = tl.where(shared, member.token, piece.request.first_token + new)
+    live &= token < inputs.q.tokens
+    cached = visibility.cached(piece.request)
+    if inputs.scoring.slopes is not None:
+        cached, new = tl.where(shared, visibility.cached(member.request), cached), tl.where(shared, member.new, new)
+    position = cached + visibility.depth(rule, inputs.masks, token, live, new)
     return Sight(rule, piece.request, piece.end, token, live, position)
 
 

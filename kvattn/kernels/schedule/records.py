@@ -87,6 +87,7 @@ class Token(NamedTuple):
     """A token that is in parts. Those to be merged come first, and then again as the members of each group."""
 
     request: Request
+    token: tl.tensor  # its row of q
     new: tl.tensor  # its place among its request's new tokens
     part: tl.tensor  # its first; as a member, the first that its group leaves
     parts: tl.tensor

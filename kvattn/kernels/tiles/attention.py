@@ -67,14 +67,14 @@ def start_state(V: tl.constexpr, T: tl.constexpr) -> State:
 
 @triton.jit
 def _find_pages(
-    query: Query, inputs: Inputs, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, EDGE: tl.constexpr
+    query: Query, inputs: Inputs, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
-    """The page of each key; -1 for a key from `end` on, or one that the request does not own."""
-    owned = keys < end
-    if EDGE and V.windowed:
-        owned &= keys >= visibility.first_owned(query.sight.rule, query.sight.request)
-    column = (keys.to(tl.uint32) // V.page_size).to(tl.int32)
-    return tl.load(matrix_row(inputs.table, query.sight.request.index) + column, owned, other=-1)
+    """The page of each key in a tile, or -1 for a page that starts past `end`."""
+    pages, start, key = matrix_row(inputs.table, query.sight.request.index), start.to(tl.uint32), tl.arange(0, T.keys)
+    if T.keys % V.page_size == 0 or V.page_size % T.keys == 0:  # then a thread's entries lie at constant distances
+        column = key // V.page_size
+        return tl.load(pages + start // V.page_size + column, column * V.page_size < end - start.to(tl.int32), other=-1)
+    return tl.load(pages + ((start + key) // V.page_size).to(tl.int32), key < end - start.to(tl.int32), other=-1)
 
 
 @triton.jit
@@ -95,11 +95,13 @@ def attend_range(
     T: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> State:
-    """Attend to the request's keys from `begin`, which `page_rows` must allow, to `end`."""
+    """Attend to the request's keys from `begin`, to `end`.
+
+    If a tile holds whole pages, `begin` must be the start of a page. If a page holds whole tiles, it must be that of a tile.
+    """
     for start in tl.range(begin, end, T.keys, num_stages=T.stages):
-        keys = start + tl.arange(0, T.keys)
-        pages = _find_pages(query, inputs, keys, end, V, EDGE)
-        state = attend_tile(state, query, inputs, keys, pages, page_rows(keys, V), V, EDGE)
+        pages, rows = _find_pages(query, inputs, start, end, V, T), page_rows(start + tl.arange(0, T.keys), V)
+        state = attend_tile(state, query, inputs, start, pages, rows, V, EDGE)
     return state
 
 
@@ -108,17 +110,22 @@ def attend_tile(
     state: State,
     query: Query,
     inputs: Inputs,
-    keys: tl.tensor,
+    start: tl.tensor,
     page: tl.tensor,
     row: tl.tensor,
     V: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> State:
-    """Attend to `keys`, each in its `page` and `row`. Only an `EDGE` tile may hold one that a query cannot see.
+    """Attend to the keys from `start`, each in its `page` and `row`. Only an `EDGE` tile may hold one that a query cannot see.
 
     A page outside the cache is never read: it counts as zeros.
     """
+    key, sight = tl.arange(0, page.shape[0]), query.sight
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
+    if EDGE:  # the rest of a page may hold anything, and 0 x NaN is NaN
+        present &= key < sight.end - start
+        if V.windowed:
+            present &= key >= visibility.first_owned(sight.rule, sight.request) - start
     k = _load_tile(inputs.cache.k, page, row, query.kv_head, present, V, V.head_dim, V.head_width)
     # Shared memory can transpose only 16-bit elements, so a low tile reads fp8 values two channels at a time.
     PAIRED: tl.constexpr = V.fp8_pairs and inputs.cache.v.aligned and query.q.shape[0] == 16
@@ -128,9 +135,14 @@ def attend_tile(
     else:
         v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)
 
-    logits = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs, keys[None, :], V)
+    logits = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs, start + key[None, :], V)
     if EDGE:
-        logits = visibility.hide(logits, query.sight, inputs.masks, 0, keys[None, :], V)
+        hides = True  # a low tile has too few scores for a branch to pay
+        if query.q.shape[0] > 16:
+            inner, outer = visibility.seen_by_all(sight.rule, inputs.masks, sight.request, 0, sight.request.q_len - 1)
+            hides = (start < inner) | (start + page.shape[0] > tl.minimum(outer, sight.end))
+        if hides:
+            logits = visibility.hide(logits, sight, inputs.masks, start, key[None, :], V)
     unit = scores.unit(query.scale, inputs.scoring, V)
     slope, base, fade, offset = softmax.advance(tl.max(logits, 1), unit, state.offset)
     weights = tl.exp2(logits * slope[:, None] - base[:, None])

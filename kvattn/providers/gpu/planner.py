@@ -1,5 +1,6 @@
 """The host's side of a plan for the kernels: its memory, the launches that fill it, and those that it will need."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,8 +80,8 @@ class Planner:
             together = side_by_side and not spec.summary  # summary decode's kernels come between the two
             return Mode(settings, policies.for_attention(v, gpu, settings, keys, tile, together, spec.batch_invariant))
 
-        # A tile that holds whole pages must start on one, whichever settings it is read with.
-        self.general = mode(general, max(keys, v.page_size) if small and small.low.keys % v.page_size == 0 else keys)
+        # Ranges start where `attend_range` allows, whichever settings they are read with.
+        self.general = mode(general, max(keys, math.gcd(v.page_size, small.low.keys)) if small else keys)
         self._small = small and mode(small, small.low.keys)
         self.summaries = spec.summary and GpuSummaries(spec.summary, gpu, v, self.general.policy, device)
 
