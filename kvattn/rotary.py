@@ -18,8 +18,9 @@ class Rotary:
     """Rotary position embedding for positions below `max_positions`.
 
     `dim` rotates only that many leading channels. Channel `c` pairs with `c + dim / 2`, or with
-    its neighbour if `interleaved`. `scaling` is a Hugging Face rope dict: linear, llama3, yarn or
-    longrope. LongRoPE picks its factors once, from `max_positions`, so cached keys stay valid.
+    its neighbour if `interleaved`. `scaling` is a Hugging Face rope dict: linear, llama3, yarn,
+    longrope or proportional. LongRoPE picks its factors once, from `max_positions`, so cached keys
+    stay valid.
     """
 
     theta: float
@@ -64,9 +65,10 @@ class Turns(NamedTuple):
 def frequencies(rotary: Rotary, head_dim: int) -> tuple[torch.Tensor, float]:
     """Radians per position for each pair of channels, in float64, and the factor on cos and sin."""
     scaling = rotary.scaling or {"rope_type": "default"}
-    fraction = int(head_dim * scaling.get("partial_rotary_factor", 1))
+    narrows = "partial_rotary_factor" in scaling and scaling["rope_type"] != "proportional"
+    fraction = int(head_dim * scaling["partial_rotary_factor"]) if narrows else head_dim
     dim = rotary.dim or fraction
-    if "partial_rotary_factor" in scaling and dim != fraction:
+    if narrows and dim != fraction:
         raise ValueError(f"rotary.dim is {dim}, but its partial_rotary_factor gives {fraction}")
     if dim % 2 or not 0 < dim <= head_dim:
         raise ValueError(f"rotary.dim must be even and at most head_dim ({head_dim}), got {dim}")
@@ -83,6 +85,14 @@ def _default(radians: torch.Tensor, scaling: Mapping[str, Any], rotary: Rotary) 
 
 def _linear(radians: torch.Tensor, scaling: Mapping[str, Any], rotary: Rotary) -> _Scaled:
     return radians / scaling["factor"], 1.0
+
+
+def _proportional(radians: torch.Tensor, scaling: Mapping[str, Any], rotary: Rotary) -> _Scaled:
+    """The pairs and speeds of the whole head, of which only the fastest `partial_rotary_factor` turn."""
+    if (fraction := scaling.get("partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"scaling['partial_rotary_factor'] must be at most 1, got {fraction}")
+    turning = torch.arange(len(radians), device="cpu") < int(fraction * len(radians))
+    return radians * turning / scaling.get("factor", 1), 1.0
 
 
 def _llama3(radians: torch.Tensor, scaling: Mapping[str, Any], rotary: Rotary) -> _Scaled:
@@ -137,6 +147,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "default": _Kind(_default),
     "linear": _Kind(_linear, ("factor",)),
+    "proportional": _Kind(_proportional, optional=("factor",)),
     "llama3": _Kind(_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
     "yarn": _Kind(
         _yarn,
@@ -176,7 +187,7 @@ def _read_scaling(given: Mapping[str, Any], theta: float) -> Mapping[str, Any]:
     """Check a rope dict, and return it hashable and in today's spelling."""
     checks.instance("scaling", given, Mapping)
     items = {key: value for key, value in given.items() if value is not None}
-    names = {items.pop(key) for key in ("rope_type", "type") if key in items}
+    names = {str(items.pop(key)) for key in ("rope_type", "type") if key in items}
     names = {"longrope" if name == "su" else name for name in names} or {"default"}
     if len(names) > 1 or not names <= _KINDS.keys():
         raise ValueError(f"scaling's rope_type must be one of {', '.join(_KINDS)}, got {sorted(names)}")
