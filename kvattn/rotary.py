@@ -190,7 +190,8 @@ def _read_scaling(given: Mapping[str, Any], theta: float) -> Mapping[str, Any]:
     names = {str(items.pop(key)) for key in ("rope_type", "type") if key in items}
     names = {"longrope" if name == "su" else name for name in names} or {"default"}
     if len(names) > 1 or not names <= _KINDS.keys():
-        raise ValueError(f"scaling's rope_type must be one of {', '.join(_KINDS)}, got {sorted(names)}")
+        got = f"{given['rope_type']!r} beside a type of {given['type']!r}" if len(names) > 1 else repr(names.pop())
+        raise ValueError(f"scaling's rope_type must be one of {', '.join(_KINDS)}, got {got}")
     name = names.pop()
     kind = _KINDS[name]
     if missing := [key for key in kind.required if key not in items]:

@@ -159,7 +159,7 @@ _ONE_A_LAYER: dict[str, _Check] = {
 _KEYS: list[tuple[_Check, str]] = [
     (partial(checks.integer, high=checks.MAX_HEADS), f"{HEADS} {KV_HEADS} num_kv_heads num_global_key_value_heads"),
     (partial(checks.integer, high=checks.MAX_HEAD_DIM), "head_dim v_head_dim global_head_dim rotary_dim"),
-    (checks.integer, f"{LAYERS} hidden_size {POSITIONS} {ORIGINAL} num_experts_per_tok sliding_window_size"),
+    (checks.integer, f"{LAYERS} hidden_size {POSITIONS} {ORIGINAL} sliding_window_size"),
     (checks.integer, "sliding_window_pattern prefix_dense_sliding_window_pattern no_rope_layer_interval"),
     (checks.integer, "full_attention_interval global_attn_every_n_layers attn_layer_period"),
     (checks.integer, "num_layers_per_stack H_cycles L_cycles"),

@@ -4,29 +4,34 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from kvattn.common import checks
-from kvattn.models.family import FULL, ORIGINAL, POSITIONS, SLIDING, LayerConfig, Rule
+from kvattn.models.family import FULL, ORIGINAL, POSITIONS, SLIDING, UNREAD, LayerConfig, Rule
 from kvattn.rotary import Rotary, frequencies
 
 _Rope = dict[str, Any]
+_FRACTION = "partial_rotary_factor"
+_STRETCHED = ("yarn", "longrope", "llama3")  # these need the length that the model was first trained to
 _KINDS = {SLIDING, FULL, "hybrid", "hybrid_sliding"}
 
 
 def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) -> Rotary | None:
     if not layer.evaluate(layer.family.rotates) or (rope := (layer.family.rope or stated)(layer)) is None:
         return None
-    source = "config.rope_scaling" if layer.stated("rope_scaling") else "config.rope_parameters"
+    source = "config.rope_scaling" if layer["rope_scaling"] else "config.rope_parameters"
     theta = rope.pop("rope_theta", None)
     theta = layer.require("rope_theta") if theta is None else checks.positive(f"{source}.rope_theta", theta)
-    for key in ("factor", "partial_rotary_factor", ORIGINAL):
+    for key in ("factor", _FRACTION, ORIGINAL):
         if rope.get(key) is not None:
             checks.positive(f"{source}.{key}", rope[key])
 
     if "long_factor" in rope:  # the first Phi-3 checkpoints call LongRoPE "yarn"
         rope["rope_type"] = rope["type"] = "longrope"
-    name = rope.get("rope_type") or rope.get("type") or "default"
-    dim = head_dim if name == "proportional" else _width(layer, rope.pop("partial_rotary_factor", None), head_dim)
+    name, dim = _type(rope), head_dim
+    if name == "proportional":
+        rope.setdefault(_FRACTION, layer.stated(_FRACTION))
+    else:
+        dim = _width(layer, rope.pop(_FRACTION, None), head_dim)
     longest = layer.require(POSITIONS)
-    if name in ("yarn", "longrope", "llama3"):
+    if name in _STRETCHED:
         original = rope[ORIGINAL] = rope.get(ORIGINAL) or longest
         rope["factor"] = rope.get("factor") or longest / original
         if name == "yarn":
@@ -52,9 +57,10 @@ def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) ->
 def _width(layer: LayerConfig, fraction: float | None, head_dim: int) -> int:
     """How many leading channels turn."""
     key, dim = "head_dim", head_dim
-    if "partial_rotary_factor" in layer.family.keys:
-        key = "partial_rotary_factor"
-        dim = int(head_dim * (fraction or layer[key] or 1))
+    if _FRACTION in layer.family.keys:
+        if layer.family.keys["head_dim"] is UNREAD and (other := layer.stated("head_dim")) not in (None, head_dim):
+            raise ValueError(f"config.head_dim is {other}, but the heads of this family then have {head_dim} channels")
+        key, dim = _FRACTION, int(head_dim * (fraction or layer[_FRACTION] or 1))
     elif layer["rotary_dim"]:
         key, dim = "rotary_dim", layer["rotary_dim"]
     if dim % 2 or not 0 < dim <= head_dim:
@@ -67,11 +73,11 @@ def stated(layer: LayerConfig) -> _Rope | None:
     rope = dict(layer["rope_scaling"] or layer["rope_parameters"] or {})
     if rope.keys() & _KINDS:
         return _of_kind(layer, rope)
-    return rope | ({ORIGINAL: layer[ORIGINAL]} if layer[ORIGINAL] and _is_stretched(rope) else {})
+    return rope | ({ORIGINAL: layer[ORIGINAL]} if layer[ORIGINAL] and _type(rope) in (*_STRETCHED, "su") else {})
 
 
-def _is_stretched(rope: _Rope) -> bool:
-    return (rope.get("rope_type") or rope.get("type")) in ("yarn", "longrope", "su", "llama3")
+def _type(rope: _Rope) -> str:
+    return str(rope.get("rope_type") or rope.get("type") or "default")
 
 
 def _of_kind(layer: LayerConfig, ropes: Mapping[str, Any]) -> _Rope | None:
@@ -104,6 +110,13 @@ def sliding_only(layer: LayerConfig) -> _Rope | None:
     return stated(layer) if by_kind or layer["layer_types"] == SLIDING else None
 
 
+def fraction_by_kind(layer: LayerConfig) -> _Rope | None:
+    """The config's own `partial_rotary_factor` counts only where a kind's dict is scaled, and has none."""
+    if (rope := stated(layer)) is not None and _type(rope) != "default":
+        rope.setdefault(_FRACTION, layer.stated(_FRACTION) or 1.0)
+    return rope
+
+
 def theta_by_layer(layer: LayerConfig) -> _Rope | None:
     if layer.stated("layer_rope_theta") is None:
         return stated(layer)
@@ -119,7 +132,9 @@ def unless_theta_is_null(layer: LayerConfig) -> _Rope | None:
 def ntk_alpha(layer: LayerConfig) -> _Rope | None:
     """What Hunyuan calls dynamic, given `alpha`, is only a larger theta."""
     rope = stated(layer) or {}
-    if (rope.get("rope_type") or rope.get("type")) != "dynamic" or not rope.get("alpha"):
+    if _type(rope) in ("yarn", "longrope"):
+        _refuse(f"config asks for {_type(rope)} in a model that undoes its gain with a norm")
+    if _type(rope) != "dynamic" or not rope.get("alpha"):
         return rope
     theta = checks.positive("config.rope_parameters.rope_theta", rope.get("rope_theta") or layer["rope_theta"])
     alpha, dim = checks.positive("config.rope_parameters.alpha", rope["alpha"]), layer.require("head_dim")

@@ -151,10 +151,6 @@ def mimo_window(layer: LayerConfig) -> int:
     return int(before + 1 if (before := layer["sliding_window_size"]) else layer.stated("sliding_window") or 129)
 
 
-def jetmoe_heads(layer: LayerConfig) -> int:
-    return int(layer.require(KV_HEADS) * layer.require("num_experts_per_tok"))
-
-
 def zamba2_positions(layer: LayerConfig) -> int:
     return 16384 if layer["use_long_context"] else int(layer.stated(POSITIONS) or 4096)
 

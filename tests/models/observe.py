@@ -17,6 +17,7 @@ from kvattn import AttentionBackend, AttentionMetadata
 from tests.support import families
 
 TOKENS = 13  # no other size in a small model
+_SQUARE = ((TOKENS, TOKENS), (TOKENS, TOKENS + 1))  # a sink may take a column
 
 
 @dataclass
@@ -56,7 +57,7 @@ class _Watcher(TorchFunctionMode):
         result = function(*args, **kwargs)
         name, last = getattr(function, "__name__", ""), self.calls[-1] if self.calls else None
         if name in ("matmul", "__matmul__", "bmm", "baddbmm"):
-            left, right = (_by_head(x) for x in (*args, kwargs.get("batch1"), kwargs.get("batch2"))[_operands(name, args)])
+            left, right = map(_by_head, [*args, *(kwargs[key] for key in ("batch1", "batch2") if key in kwargs)][-2:])
             if result.shape[-2:] == (TOKENS, TOKENS):
                 self.calls.append(Observed(self.layer, left, right.mT))
                 self.scores.append(result.clone())
@@ -68,21 +69,14 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-_SQUARE = ((TOKENS, TOKENS), (TOKENS, TOKENS + 1))
-
-
-def _operands(name, args):
-    return slice(1, 3) if name == "baddbmm" else slice(0, 2)
-
-
 def _by_head(x):
     return x.reshape(-1, *x.shape[-2:]).float().clone() if x.ndim > 1 else x
 
 
-def observe(model):
+def observe(model, unrotated=True):
     """Every call of softmax attention in one pass over `TOKENS` tokens."""
     first = _run(model, _Watcher())
-    with _without_rotary(model):
+    with _without_rotary(model) if unrotated else contextlib.nullcontext():
         second = _run(model, _Watcher(first.scores))
     return [
         Observed(call.layer, plain.q, plain.k, call.v, call.weights)
@@ -94,7 +88,7 @@ def observe(model):
 def _run(model, watcher):
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules(remove_duplicate=False):
-            if place := re.fullmatch(r"\D*\.(\d+)", name):
+            if place := re.fullmatch(r"(?:[^.\d][^.]*\.)+(\d+)", name):
                 index = int(place[1])
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_, i=index: setattr(watcher, "layer", i)))
         with watcher:
