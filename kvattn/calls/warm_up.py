@@ -1,5 +1,6 @@
 """Runs a tiny step down every path that serving can take, so that nothing is left to compile."""
 
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -35,8 +36,13 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
         backend.write(0, k, v, slot_mapping=[0], positions=[0] if spec.rotary else None, cache=cache)
         for chosen in product(*({False, wanted} for wanted in options.values())):
             use = dict(zip(options, chosen, strict=True))
-            mask = torch.ones(tokens, tokens, dtype=torch.bool) if use["mask"] else None
-            metadata = AttentionMetadata([0, tokens], [1], [[0]], slot_mapping=[-1] * tokens, mask=mask)
+            if use["mask"] and use["parents"]:
+                continue
+            sight: dict[str, Any] = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if use["mask"] else {}
+            sight |= {"parents": [-1] * tokens, "causal": True} if use["parents"] else {}
+            metadata = AttentionMetadata(
+                [0, *[tokens] * requests], [1] * requests, [[0]] * requests, slot_mapping=[-1] * tokens, **sight
+            )
             call: dict[str, Any] = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
             call |= {"return_lse": use["return_lse"], "cache": cache}
             for max_kv_len in bounds:
@@ -47,6 +53,9 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
                 backend.summary_decode(0, q, plan, return_selection=True, **call)
         backend.write(0, k, v, plan, cache=cache)
         backend.attend(0, q, plan, cache=cache)
+        if not spec.summary:  # the schedule for a table whose rows lie end to end, which no static plan has
+            step = replace(plan._step, block_table=plan._step.block_table[:1], table_rows=plan._step.query_start[:1])
+            backend._provider.plan(step, plan._work)
 
 
 def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned: bool) -> PagedKVCache:

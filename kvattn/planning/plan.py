@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kvattn.common.handles import Handled
+from kvattn.planning import tables
+from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.spec import AttentionSpec
 
@@ -29,12 +31,23 @@ class Plan(Handled):
     Each plan has its own scratch, so one plan serves one stream at a time.
     """
 
-    def __init__(self, maker: Maker, step: Step, work: Any, buffers: "StaticBuffers | None" = None) -> None:
+    def __init__(
+        self, maker: Maker, provider: Any, step: Step, work: Any, buffers: "StaticBuffers | None" = None
+    ) -> None:
         super().__init__()
         self._maker = maker
+        self._provider = provider
         self._step = step
         self._work = work  # the provider's schedule and scratch
         self._buffers = buffers
+
+    def stats(self) -> PlanStats:
+        """How many keys the step needs, and how many it reads. Waits for the device."""
+        return self._provider.stats(self._step, self._work)
+
+    def explain(self) -> str:
+        """What the step launches, and why. Waits for the device."""
+        return "\n".join(self._provider.explain_step(self._step, self._work))
 
 
 class StaticBuffers:
@@ -46,6 +59,7 @@ class StaticBuffers:
         self._table = torch.full((limits.requests, columns), -1, dtype=torch.int32, device=device)
         self._slots, self._positions = torch.zeros(2, limits.tokens, dtype=torch.int64, device=device)
         self._mask: torch.Tensor | None = None  # can be large, so it waits for the first mask
+        self._tree = torch.zeros(limits.tokens, 3, dtype=torch.int32, device=device)
 
     def hold(self, step: Step) -> Step:
         """Copy a step's tensors here, and return the step that refers to the copies."""
@@ -54,14 +68,21 @@ class StaticBuffers:
             if self._mask is None:
                 self._mask = step.mask.new_empty(self.limits.tokens, self.limits.query_len)
             mask = _copy(step.mask, self._mask)
+        if step.table_rows is None:
+            _copy(step.block_table, self._table)
+        else:
+            tables.spread(step.block_table, step.table_rows, self._table)
         return dataclasses.replace(
             step,
-            block_table=_copy(step.block_table, self._table),
+            block_table=self._table,
+            table_rows=None,
             slots=_copy(step.slots, self._slots),
             positions=_copy(step.positions, self._positions),
             mask=mask,
+            tree=None if step.tree is None else _copy(step.tree, self._tree),
             slot_count=min(step.slot_count, self.limits.tokens),
             position_count=min(step.position_count, self.limits.tokens),
+            parent_count=min(step.parent_count, self.limits.tokens),
             mask_shape=(min(step.mask_shape[0], self.limits.tokens), min(step.mask_shape[1], self.limits.query_len)),
         )
 

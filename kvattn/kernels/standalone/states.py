@@ -6,13 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kvattn.kernels.merge import combine
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, Stride, await_inputs, launch
+from kvattn.kernels.runtime.launch import Options, Stride, launch
+from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Pointer
 from kvattn.kernels.tiles import softmax
-from kvattn.kernels.tiles.attention import State, empty_state
-from kvattn.kernels.tiles.softmax import LN_2, NEVER
+from kvattn.kernels.tiles.softmax import LN_2, NEVER, State, combine, empty_state
 
 _ROWS = tl.constexpr(8)
 _CHANNELS = tl.constexpr(128)
@@ -57,7 +56,8 @@ def _merge_states(
 
     state = empty_state(_ROWS, _CHANNELS)
     for _ in range(parts):
-        offset = tl.load(lse_at, token < tokens, other=NEVER) / LN_2
+        offset = tl.load(lse_at, token < tokens, other=NEVER)
+        offset = tl.where(offset == -NEVER, NEVER, offset) / LN_2  # FlashAttention-2 marks an empty row with +inf
         values = tl.load(out_at, live & (offset != NEVER)[:, None], other=0.0).to(tl.float32)
         state = combine(state, State(values, offset, tl.full([_ROWS], 1.0, tl.float32)))
         out_at += outs.part_stride
