@@ -11,6 +11,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 LAYERS, HEADS, KV_HEADS = "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 POSITIONS, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 
+Keys = dict[str, Any]
 Rule = Callable[["LayerConfig"], Any]
 
 
@@ -97,8 +98,9 @@ class LayerConfig:
     def stated(self, key: str) -> Any:
         """The whole of what the config says, checked, or None."""
         value = self.config.get(name := self.name(key))
-        if value is not None:
-            _CHECKS[key](f"config.{name}", value)
+        if value is None or (key == "no_rope_layers" and value == []):  # as Llama 4's checkpoints leave it
+            return None
+        _CHECKS[key](f"config.{name}", value)
         return value
 
     def entry(self, key: str, value: Any) -> Any:
@@ -162,12 +164,12 @@ _KEYS: list[tuple[_Check, str]] = [
     (checks.integer, f"{LAYERS} hidden_size {POSITIONS} {ORIGINAL} sliding_window_size"),
     (checks.integer, "sliding_window_pattern prefix_dense_sliding_window_pattern no_rope_layer_interval"),
     (checks.integer, "full_attention_interval global_attn_every_n_layers attn_layer_period"),
-    (checks.integer, "num_layers_per_stack H_cycles L_cycles"),
+    (checks.integer, "num_layers_per_stack H_cycles L_cycles attention_chunk_size"),
     (_count, "sliding_window local_attention max_window_layers first_k_dense_replace attn_layer_offset"),
     (checks.positive, "rope_theta rope_local_base_freq partial_rotary_factor"),
     (checks.positive, "attention_multiplier query_pre_attn_scalar attn_logit_softcapping"),
     (_flag, "use_sliding_window scale_attn_weights scale_attn_by_inverse_layer_idx is_decoder alibi rotary_value"),
-    (_flag, "multi_query new_decoder_architecture attention_k_eq_v use_mem_rope use_long_context"),
+    (_flag, "multi_query new_decoder_architecture attention_k_eq_v use_mem_rope use_long_context use_qk_norm"),
     (_text, "position_embedding_type hybrid_override_pattern attention_type"),
     (partial(checks.instance, kind=Mapping), "rope_parameters rope_scaling attn_config sparse_attention_config"),
     (_list_of(_count), "attn_layer_indices cross_attention_layers"),

@@ -8,7 +8,9 @@ import torch
 
 from kvattn.common import checks
 from kvattn.models import rules
-from kvattn.models.families import FAMILIES, GUESS, REFUSED, WRAPPERS
+from kvattn.models.families import FAMILIES
+from kvattn.models.families.others import REFUSED, WRAPPERS
+from kvattn.models.families.unknown import UNKNOWN
 from kvattn.models.family import FULL, HEADS, KV_HEADS, SLIDING, Family, LayerConfig
 from kvattn.models.rope import read_rotary
 
@@ -56,13 +58,22 @@ def _language_model(given: Any) -> Mapping[str, Any]:
     if name == "mistral" and "layer_types" in config and not hasattr(given, "to_dict"):
         return {**config, "model_type": "ministral"}  # as AutoConfig loads such a file
     if config.get("text_config") is None:
-        if name in WRAPPERS:
-            raise ValueError(f"config must have text_config for model_type {name!r}, and does not")
-        return config
+        return _flat(config, name) if name in WRAPPERS else config
     text = _keys("config.text_config", config["text_config"])
     name = _model_type(text) or name
     dtype = next(filter(None, (keys.get(key) for keys in (text, config) for key in ("dtype", "torch_dtype"))), None)
     return {**text, "model_type": WRAPPERS.get(name, name), "dtype": dtype}
+
+
+def _flat(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """The first checkpoints of some multimodal models have the language model's keys at the top."""
+    text = {**config, "model_type": WRAPPERS[name]}
+    family = _model_type(text)
+    if HEADS not in config:
+        raise ValueError(f"config must have text_config for model_type {name!r}, and does not")
+    if name != "fuyu":  # the only one whose keys transformers looks for there
+        warnings.warn(f"config has no text_config, so it is read as {family!r}: check the spec", stacklevel=5)
+    return text
 
 
 def _keys(name: str, given: Any) -> Mapping[str, Any]:
@@ -74,6 +85,7 @@ def _keys(name: str, given: Any) -> Mapping[str, Any]:
 
 
 def _model_type(config: Mapping[str, Any]) -> str:
+    """Empty if there is none. Raises for a family that we refuse."""
     checks.instance("config.model_type", name := config.get("model_type") or "", str)
     if name in REFUSED:
         raise ValueError(f"model_type {name!r} has {REFUSED[name]}, which kvattn does not serve")
@@ -81,15 +93,15 @@ def _model_type(config: Mapping[str, Any]) -> str:
 
 
 def _family(config: Mapping[str, Any]) -> Family:
-    if (name := config.get("model_type")) in FAMILIES:
+    if (name := _model_type(config)) in FAMILIES:
         return FAMILIES[name]
     if name:
         warnings.warn(f"model_type {name!r} is new to kvattn, so it is read as a Llama: check the spec", stacklevel=4)
-    elif foreign := [key for key in GUESS.keys if key not in FAMILIES["llama"].keys and config.get(key) is not None]:
+    elif foreign := [key for key in UNKNOWN.keys if key not in FAMILIES["llama"].keys and config.get(key) is not None]:
         warnings.warn(
             f"config has no model_type, so it is read as a Llama with {foreign}: check the spec", stacklevel=4
         )
-    return GUESS
+    return UNKNOWN
 
 
 def _refuse_unsupported(layer: LayerConfig) -> None:

@@ -12,6 +12,14 @@ _FRACTION = "partial_rotary_factor"
 _STRETCHED = ("yarn", "longrope", "llama3")  # these need the length that the model was first trained to
 _KINDS = {SLIDING, FULL, "hybrid", "hybrid_sliding"}
 
+# Parts of the rope dicts that families have by default.
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
+YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
+
+
+def thetas(sliding: float, full: float, **in_full: Any) -> _Rope:
+    return {SLIDING: {"rope_theta": sliding}, FULL: {"rope_theta": full, **in_full}}
+
 
 def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) -> Rotary | None:
     if not layer.evaluate(layer.family.rotates) or (rope := (layer.family.rope or stated)(layer)) is None:
@@ -129,11 +137,16 @@ def unless_theta_is_null(layer: LayerConfig) -> _Rope | None:
     return None if rope.get("rope_theta", layer["rope_theta"]) is None else rope
 
 
+def before_a_norm(layer: LayerConfig) -> _Rope:
+    rope = stated(layer) or {}
+    if layer["use_qk_norm"] and _type(rope) in ("yarn", "longrope"):
+        _refuse(f"config asks for {_type(rope)} in a model that undoes its gain with a norm")
+    return rope
+
+
 def ntk_alpha(layer: LayerConfig) -> _Rope | None:
     """What Hunyuan calls dynamic, given `alpha`, is only a larger theta."""
-    rope = stated(layer) or {}
-    if _type(rope) in ("yarn", "longrope"):
-        _refuse(f"config asks for {_type(rope)} in a model that undoes its gain with a norm")
+    rope = before_a_norm(layer)
     if _type(rope) != "dynamic" or not rope.get("alpha"):
         return rope
     theta = checks.positive("config.rope_parameters.rope_theta", rope.get("rope_theta") or layer["rope_theta"])

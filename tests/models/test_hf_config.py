@@ -180,7 +180,7 @@ def test_overrides_and_nested_configs():
         ({"kv_lora_rank": 512}, "MLA"),
         ({"attention_chunk_size": 8192}, "chunked attention"),
         ({"is_causal": False}, "bidirectional"),
-        ({"layer_types": ["linear_attention"] * 6}, "got linear_attention"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 6}, "got linear_attention"),
         ({"num_hidden_layers": 2}, "layer must be from 0 to 1"),
         ({"num_attention_heads": None}, "must have num_attention_heads"),
     ],
