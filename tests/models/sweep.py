@@ -66,6 +66,8 @@ def result_of(family):
                 compare(family, None, changes, refused)
     for changes in OWN_CHANGES.get(family, ()):
         compare(family, WINDOW, changes)
+    if SPECIAL.get(family) in (WHOLE_ONLY, OWN_ROTARY):
+        assert isinstance(read(default_config(family), 0), str)
     return SPECIAL.get(family, EXACT if every_layer else SOME_LAYERS)
 
 
@@ -122,14 +124,14 @@ def _check_refusal(family, reason):
         return
     assert f"has {reason}" in read(config, 0)
     assert f"has {reason}" in read(saved(config), 0)
-    if _as_a_llama(config):
+    if _as_a_llama(config) and not family.endswith("_assistant"):  # which cannot run alone
         _vary_constants(model := families.build(family, WINDOW))
         specs = _as_a_llama(model.config)
         assert all(call.error(specs[call.layer]) for call in observe(model, unrotated=False) if call.layer in specs)
 
 
 def _as_a_llama(config):
-    keys = config.get_text_config().to_dict() | {"model_type": "unheard_of"}
+    keys = getattr(config, "text_config", config).to_dict() | {"model_type": "unheard_of"}
     specs = {}
     for layer in range(families.LAYERS):
         with contextlib.suppress(ValueError), warnings.catch_warnings():

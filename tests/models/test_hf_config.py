@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import types
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary
+from tests.models.page import PAGE
 from tests.support.harness import BF16, DEVICE, FP32, make_backend, make_spec
 
 ORIGINAL = {"original_max_position_embeddings": 512}
@@ -28,6 +30,8 @@ SCALINGS = [
     {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5, **ORIGINAL},
     {"type": "longrope", **LONGROPE},
     {"rope_type": "longrope", "factor": 16.0, **LONGROPE},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5},
 ]
 
 
@@ -160,6 +164,11 @@ def test_what_a_config_json_leaves_out_is_what_transformers_assumes(family, stat
     loaded = transformers.AutoConfig.for_model(**written, **stated)
     for layer in range(32):
         assert AttentionSpec.from_hf_config(written | stated, layer) == AttentionSpec.from_hf_config(loaded, layer)
+
+
+def test_the_pages_example_runs():
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1], names := {})
+    assert len(names["specs"]) == 6
 
 
 def test_first_spelling_of_longrope():
