@@ -9,7 +9,7 @@ import torch
 from kvattn.common import checks
 from kvattn.models import rules
 from kvattn.models.families import FAMILIES
-from kvattn.models.families.others import REFUSED, WRAPPERS
+from kvattn.models.families.others import REFUSED, TEXT_DEFAULTS, WRAPPERS
 from kvattn.models.families.unknown import UNKNOWN
 from kvattn.models.family import FULL, HEADS, KV_HEADS, SLIDING, Family, LayerConfig
 from kvattn.models.rope import read_rotary
@@ -59,7 +59,7 @@ def _language_model(given: Any) -> Mapping[str, Any]:
         return {**config, "model_type": "ministral"}  # as AutoConfig loads such a file
     if config.get("text_config") is None:
         return _flat(config, name) if name in WRAPPERS else config
-    text = _keys("config.text_config", config["text_config"])
+    text = {**TEXT_DEFAULTS.get(name, {}), **_keys("config.text_config", config["text_config"])}
     name = _model_type(text) or name
     dtype = next(filter(None, (keys.get(key) for keys in (text, config) for key in ("dtype", "torch_dtype"))), None)
     return {**text, "model_type": WRAPPERS.get(name, name), "dtype": dtype}

@@ -63,6 +63,16 @@ def test_a_text_config_with_no_model_type_is_of_the_family_that_transformers_tak
     assert {name: text for name, text in taken_for.items() if text in FAMILIES | REFUSED} == WRAPPERS
 
 
+@pytest.mark.parametrize("wrapper", installed(WRAPPERS))
+def test_what_a_text_config_leaves_out_is_what_transformers_assumes(wrapper):
+    for stated in ({}, {"rope_theta": 300.0}):
+        text = {"model_type": WRAPPERS[wrapper], **stated}
+        if config := sweep.default_config(wrapper, text_config=dict(text)):
+            for layer in (0, 5, 29):
+                got, want = read({"model_type": wrapper, "text_config": text}, layer), read(config, layer)
+                assert got == want or (isinstance(got, str) and isinstance(want, str))
+
+
 @pytest.mark.parametrize(
     "mistake",
     [{"scale": 0.26}, {"window": 6}, {"window": None}, {"soft_cap": None}, {"rotary": None}, {"num_kv_heads": 4}],

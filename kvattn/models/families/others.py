@@ -1,5 +1,7 @@
 """The `model_type`s that have no entry: those that we refuse, and those that wrap another."""
 
+from kvattn.models.family import HEADS, KV_HEADS, LAYERS, POSITIONS, Keys
+
 
 def _by_name(groups: dict[str, str]) -> dict[str, str]:
     return {name: group for group, names in groups.items() for name in names.split()}
@@ -28,12 +30,15 @@ WRAPPERS = _by_name({
     "opt": "blip-2 instructblip instructblipvideo",
     "cohere_compass_text": "cohere_compass",
     "llama": "deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm smolvlm "
-        "video_llava vipllava",
+        "video_llava vipllava glmasr omniasr voxtral",
     "dots3_note_text": "dots3_note",
     "emu3_text_model": "emu3",
     "exaone4": "exaone4_5",
-    "qwen2": "fast_vlm got_ocr2 internvl llava_onevision ovis2 pp_chart2table video_llama_3",
+    "qwen2": "fast_vlm got_ocr2 internvl llava_onevision ovis2 pp_chart2table video_llama_3 "
+        "audioflamingo3 musicflamingo qwen2_audio vibevoice vibevoice_asr",
     "bart": "florence2",
+    "bert": "grounding-dino mm-grounding-dino vision-text-dual-encoder",
+    "granite": "granite_speech granite_speech_plus",
     "persimmon": "fuyu",
     "gemma3_text": "gemma3 shieldgemma2",
     "gemma3n_text": "gemma3n",
@@ -47,15 +52,23 @@ WRAPPERS = _by_name({
     "deepseek_v3": "kimi_k25",
     "lfm2": "lfm2_vl",
     "lfm3": "lfm3_vl",
-    "qwen3": "lighton_ocr llava_onevision1_5 moss_transcribe_diarize ovis2_5 qianfan_ocr",
+    "qwen3": "lighton_ocr llava_onevision1_5 moss_transcribe_diarize ovis2_5 qianfan_ocr fun_asr_nano qwen3_asr",
     "llama4_text": "llama4",
-    "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
+    "qwen3_5_text": "jev minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
     "minimax_m3_vl_text": "minimax_m3_vl",
     "mllama_text_model": "mllama",
-    "nemotron_h": "nemotron_h_omni",
+    "nemotron_h": "nemo_speechlm nemotron_h_omni",
     "gemma": "paligemma",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen4_text": "qwen4",
     "qwen4_exp_text": "qwen4_exp",
     "qwen4_moe_text": "qwen4_moe",
 })  # fmt: skip
+
+# What a few of them put in their `text_config`, where that is silent.
+TEXT_DEFAULTS: dict[str, Keys] = {
+    "glmasr": {LAYERS: 28, "hidden_size": 2048, HEADS: 16, KV_HEADS: 4, POSITIONS: 8192,
+        "rope_parameters": {"rope_theta": 1e4}},
+    "paligemma": {"use_bidirectional_attention": True},
+    "voxtral": {LAYERS: 30, "hidden_size": 3072, KV_HEADS: 8, POSITIONS: 131072, "head_dim": 128, "rope_theta": 1e8},
+}  # fmt: skip
