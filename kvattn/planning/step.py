@@ -72,6 +72,9 @@ class Step:
     tree: torch.Tensor | None = None
     parent_count: int = DERIVED
     q_lens: NDArray[np.int64] | None = None  # if the host could read `query_start`, though perhaps not `kv_lens`
+    host_table: tables.Table | None = (
+        None  # if the host could read it; may be the caller's, so read only while planning
+    )
 
     @property
     def max_tokens(self) -> int:
@@ -178,6 +181,7 @@ def make_step(
         table_rows=None if row_bounds is None else row_bounds[:-1],
         force_dense=tensors[6],
         q_lens=q_lens,
+        host_table=None if table.ids.host is None else table,
         tree=tensors[7],
         parent_count=parents.shape[0] if parents else DERIVED,
     )

@@ -35,6 +35,12 @@ class Table(NamedTuple):
         """`Step.table_rows`, with one more entry for the end of the last row."""
         return None if self.bounds is None else Array(self.bounds, None, self.bounds.shape)
 
+    def row(self, request: int) -> NDArray[Any]:
+        """A request's ids, for a table on the host."""
+        ids = self.ids.host
+        assert ids is not None
+        return ids[request] if self.bounds is None else ids[self.bounds[request] : self.bounds[request + 1], 0]
+
     def pages_in_use(self, q_lens: NDArray[Any], kv_lens: NDArray[Any], left: int, page_size: int) -> int:
         """One more than the highest page id that the step reads or writes. Refuses one that is negative or absent."""
         table, width = self.ids.host, self.width

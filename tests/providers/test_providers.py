@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvattn.compat.flashinfer
-from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode
+from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, PlanStats, Rotary, SummaryDecode
 from kvattn.providers import flashinfer
 from tests.support.harness import (
     BF16,
@@ -153,6 +153,18 @@ def test_flashinfer_keeps_our_conventions_for_sinks_and_for_empty_and_padding_ro
     batch = make_batch("flashinfer", [(1, 70), (0, 9), (30, 7), (2, 0), (9, 60)], make_spec(**options), padding=2)
     mask = batch.random_mask() if masked else None
     batch.attend_and_check(mask=mask, sinks=per_head(batch.spec)[0])
+
+
+@pytest.mark.parametrize(("window", "keys"), [(None, 70 + 7 + 60), (20, 20 + 7 + 28)])
+def test_flashinfer_counts_the_keys_that_torch_does(some_flashinfer, window, keys):
+    for name in ("torch", "flashinfer"):
+        batch = make_batch(name, [(1, 70), (0, 9), (30, 7), (2, 0), (9, 60)], make_spec(window=window))
+        plan = batch.backend.plan(batch.metadata())
+        assert plan.stats() == PlanStats(keys, keys)
+    assert plan.explain().splitlines() == [
+        "attention: 3 requests, on FlashInfer",
+        "shared prefixes: off, since FlashInfer is not told of them",
+    ]
 
 
 def test_flashinfer_applies_fp8_scales_and_refuses_one_for_each_key_head(some_flashinfer):

@@ -38,6 +38,37 @@ def attend_plain(spec: AttentionSpec, q: torch.Tensor, keys: Keys) -> torch.Tens
     return out.where(keys.visible.any(-1).mT[..., None], 0)
 
 
+class Softmax(NamedTuple):
+    """An online softmax, part way. Each field broadcasts to `[batch, kv_heads, group, rows, 1 or value_dim]`."""
+
+    top: torch.Tensor  # the highest score
+    total: torch.Tensor  # of the weights, each relative to the top's
+    weighted: torch.Tensor  # the values, added up by those weights
+
+    @classmethod
+    def begin(cls, spec: AttentionSpec, sinks: torch.Tensor | None, device: torch.device) -> "Softmax":
+        zero = torch.zeros((), dtype=torch.float32, device=device)
+        top = zero - math.inf if sinks is None else sinks.view(spec.num_kv_heads, -1, 1, 1)
+        return cls(top, (top != -math.inf).float(), zero)
+
+    def for_rows(self, spec: AttentionSpec, rows: int) -> "Softmax":
+        """A copy for each of so many rows, which `rows` and `put` can then index."""
+        shape, widths = (1, spec.num_kv_heads, spec.num_q_heads // spec.num_kv_heads, rows), (1, 1, spec.value_dim)
+        return Softmax(*(x.expand(*shape, width).clone() for x, width in zip(self, widths, strict=True)))
+
+    def rows(self, rows: torch.Tensor | slice) -> "Softmax":
+        return Softmax(*(x[:, :, :, rows] for x in self))
+
+    def put(self, rows: torch.Tensor, other: "Softmax") -> None:
+        for own, given in zip(self, other, strict=True):
+            own[:, :, :, rows] = given
+
+    def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The output `[batch, rows, q_heads, value_dim]`, and its LSE."""
+        out, lse = self.weighted / self.total.where(self.total != 0, 1), (self.top + self.total.log())[..., 0]
+        return out.flatten(1, 2).transpose(1, 2), lse.flatten(1, 2).transpose(1, 2)
+
+
 def attend(
     spec: AttentionSpec,
     q: torch.Tensor,
@@ -45,11 +76,16 @@ def attend(
     sinks: torch.Tensor | None,
     slopes: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """With every option, by an online softmax. A chunk that a row cannot see leaves its bits alone."""
+    """With every option."""
+    return accumulate(spec, q, chunks, Softmax.begin(spec, sinks, q.device), slopes).finish()
+
+
+def accumulate(
+    spec: AttentionSpec, q: torch.Tensor, chunks: Iterable[Keys], softmax: Softmax, slopes: torch.Tensor | None
+) -> Softmax:
+    """Carry a softmax on over more keys. A chunk that a row cannot see leaves its bits alone."""
     rows, per_head = q.shape[1], (spec.num_kv_heads, -1, 1, 1)
-    q = _fold(spec, q)
-    top = q.new_full((), -math.inf) if sinks is None else sinks.view(per_head)
-    total, weighted = (top != -math.inf).float(), q.new_zeros(())
+    q, (top, total, weighted) = _fold(spec, q), softmax
     for keys in chunks:
         scores = (q @ keys.k.mT).mul_(spec.scale).unflatten(2, (-1, rows))  # [batch, kv_heads, group, rows, keys]
         if spec.soft_cap:
@@ -63,8 +99,7 @@ def attend(
         fade, weights = (previous - base).exp(), scores.sub_(base).exp_()
         total = total * fade + weights.sum(-1, keepdim=True)
         weighted = weighted * fade + (weights.flatten(2, 3) @ keys.v).unflatten(2, (-1, rows))
-    out, lse = weighted / total.where(total != 0, 1), (top + total.log())[..., 0]
-    return out.flatten(1, 2).transpose(1, 2), lse.flatten(1, 2).transpose(1, 2)
+    return Softmax(top, total, weighted)
 
 
 def _fold(spec: AttentionSpec, q: torch.Tensor) -> torch.Tensor:

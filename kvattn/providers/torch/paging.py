@@ -2,6 +2,7 @@
 
 import torch
 
+from kvattn.cache.paged import Layer
 from kvattn.common.checks import UNPAGED
 from kvattn.planning.step import Step
 
@@ -24,6 +25,11 @@ def load(pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, sl
     """Slots `[batch, keys]` as float32 `[batch, kv_heads, keys, dim]`; zeros for a slot outside the cache."""
     rows = load_bits(pages.view(_BITS[dtype.itemsize]), slots).view(dtype).float()
     return (rows if scale is None else rows.mul_(scale.reshape(-1, 1))).transpose(1, 2)
+
+
+def load_layer(layer: Layer, dtype: torch.dtype, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`load` for the keys and the values."""
+    return load(layer.keys, layer.k_scale, dtype, slots), load(layer.values, layer.v_scale, dtype, slots)
 
 
 def load_by_head(

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from kvattn.cache.paged import Layer
+from kvattn.common.checks import UNPAGED
 from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
-from kvattn.providers.base import Call, Provider
-from kvattn.providers.torch import arithmetic, paging, visibility
-from kvattn.providers.torch.arithmetic import Keys
+from kvattn.providers.base import Call, Provider, sharing_obstacle
+from kvattn.providers.torch import arithmetic, describe, paging, sharing, visibility
+from kvattn.providers.torch.arithmetic import Keys, Softmax
 from kvattn.providers.torch.sparse import TorchSummaries
 from kvattn.providers.torch.tokens import Tokens, TorchWork, locate
 from kvattn.providers.torch.visibility import Reach, Rules, Viewers
@@ -37,6 +38,9 @@ class TorchProvider(Provider[TorchWork]):
     def plan(self, step: Step, reserved: TorchWork | None) -> TorchWork:
         work = reserved or TorchWork.empty(len(step.kv_lens), self.device, static=False)
         work.fill(step)
+        work.sharing = None
+        if step.lengths and step.host_table and not self._unshared(step, work):
+            work.sharing = sharing.plan(self.spec, step.lengths, step.host_table, self.page_size, self.device)
         return work
 
     @torch.inference_mode()
@@ -76,18 +80,18 @@ class TorchProvider(Provider[TorchWork]):
     def attend(self, call: Call[TorchWork]) -> None:
         step, work = call.step, call.work
         call.sinks = None if call.sinks is None else call.sinks.float()
-        # On a GPU, a static plan may be replayed with other lengths, and invariant bits need one route for all plans.
-        fixed_shapes = self.device.type == "cuda" and (work.static or self.spec.batch_invariant)
         with torch.autocast(self.device.type, enabled=False):
-            if step.lengths is None or fixed_shapes:
+            if step.lengths is None or self._by_token(step, work):
                 self._attend_by_token(call)
                 return
+            spec = self.spec if call.scale == self.spec.scale else replace(self.spec, scale=call.scale)
+            shared = work.sharing and sharing.attend(spec, call, work.sharing, self.page_size, _BLOCK_ELEMENTS)
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
                 rows = range(starts[request], starts[request + 1])
                 may_be_sparse = self._sparse and len(rows) == 1 and self._sparse.takes(call, kv_len)
                 if not may_be_sparse or (step.force_dense is not None and _may_be(work.force_dense[request])):
-                    self._attend_request(call, request, rows, kv_len)
+                    self._attend_request(spec, call, request, rows, kv_len, shared)
                 if self._sparse and rows and (may_be_sparse or call.report):
                     self._sparse.overwrite(call, request, kv_len)
             if step.tree is not None:
@@ -97,22 +101,46 @@ class TorchProvider(Provider[TorchWork]):
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
     def stats(self, step: Step, work: TorchWork) -> PlanStats:
-        q_lens = work.query_start.diff()
-        keys = int(work.kv_lens.minimum(q_lens + step.left)[q_lens > 0].sum())
-        return PlanStats(keys, keys)
+        return describe.stats(self.spec, step, work)
 
     def explain_step(self, step: Step, work: TorchWork) -> list[str]:
-        return ["attention: in torch"]
+        return describe.step(self.spec, step, work, self._by_token(step, work), self._unshared(step, work))
 
-    def _attend_request(self, call: Call[TorchWork], request: int, rows: range, kv_len: int) -> None:
-        """With lengths known on the host, a request's keys are gathered once for all of its rows."""
+    def _by_token(self, step: Step, work: TorchWork) -> str | None:
+        """Why no shape may depend on the step's lengths, if none may."""
+        if self.device.type == "cuda" and work.static:
+            return "a graph may replay a static plan with other lengths"
+        if self.device.type == "cuda" and self.spec.batch_invariant:
+            return "invariant bits need one route for all plans"
+        return "reading the lengths would wait for the device" if step.lengths is None else None
+
+    def _unshared(self, step: Step, work: TorchWork) -> str | None:
+        """Why the step is not searched for shared prefixes, if it is not."""
+        if reason := sharing_obstacle(self.spec) or self._by_token(step, work):
+            return reason
+        if step.bits is not None or self.page_size == UNPAGED:
+            return "the keys are unpaged, or a mask may hide any of them"
+        return "reading block_table would wait for the device" if step.host_table is None else None
+
+    def _attend_request(
+        self, spec: AttentionSpec, call: Call[TorchWork], request: int, rows: range, kv_len: int, shared: Softmax | None
+    ) -> None:
+        """With lengths known on the host, a request's keys are gathered once for all of its rows.
+
+        A member of a group gathers only its tail, and carries on from its seats in `shared`.
+        """
         if not rows:
             return
-        step, layer, cached = call.step, call.layer, kv_len - len(rows)
-        spec = self.spec if call.scale == self.spec.scale else replace(self.spec, scale=call.scale)
-        rules, reach, first = Rules.of(step), Reach.of(step, rows), max(cached - step.left, 0)
+        step, cached = call.step, kv_len - len(rows)
+        member = call.work.sharing and call.work.sharing.members.get(request)
+        rules, reach, first = (
+            Rules.of(step),
+            Reach.of(step, rows),
+            member.tail if member else max(cached - step.left, 0),
+        )
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
-        k, v = self._load(layer, paging.slots_of(step, request, keys, self.page_size).where(keys < kv_len, -1)[None])
+        slots = paging.slots_of(step, request, keys, self.page_size).where(keys < kv_len, -1)
+        k, v = paging.load_layer(call.layer, spec.kv_dtype, slots[None])
         plain = spec.soft_cap is None and call.lse is None and call.sinks is None and call.slopes is None
         plain &= spec.dtype != torch.float32 or self.device.type != "cuda"  # where SDPA drops some of float32's bits
         # Every row of a block is scored against all of the block's keys, so a narrow window wants a short block.
@@ -126,7 +154,10 @@ class TorchProvider(Provider[TorchWork]):
             token = torch.arange(tokens.start, tokens.stop, device=self.device)[:, None]
             visible, distance = visibility.sees(step, Viewers(token, rows.start, cached, kv_len, rules), keys[seen])
             q, chunk = call.q[None, tokens], Keys(k[:, :, seen], v[:, :, seen], visible[None, None], distance[None])
-            if plain:
+            if member and shared:
+                so_far = shared.rows(slice(member.seat + begin, member.seat + end))
+                _store(call, tokens, *arithmetic.accumulate(spec, q, [chunk], so_far, call.slopes).finish())
+            elif plain:
                 call.out[tokens] = arithmetic.attend_plain(spec, q, chunk)[0]
             else:
                 _store(call, tokens, *arithmetic.attend(spec, q, [chunk], call.sinks, call.slopes))
@@ -164,12 +195,7 @@ class TorchProvider(Provider[TorchWork]):
         visible, distance = visibility.sees(step, viewers, keys)
         visible &= ~located.padding[rows, None]
         slots = paging.slots_of(step, located.request[rows, None], keys, self.page_size).where(visible, -1)
-        return Keys(*self._load(layer, slots), visible[:, None, None], distance[:, None])
-
-    def _load(self, layer: Layer, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        k = paging.load(layer.keys, layer.k_scale, self.spec.kv_dtype, slots)
-        v = paging.load(layer.values, layer.v_scale, self.spec.kv_dtype, slots)
-        return k, v
+        return Keys(*paging.load_layer(layer, self.spec.kv_dtype, slots), visible[:, None, None], distance[:, None])
 
 
 def _may_be(flag: torch.Tensor) -> bool:

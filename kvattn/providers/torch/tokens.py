@@ -1,15 +1,18 @@
 """Works out, on the device and without waiting for it, where each row of a step belongs."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from kvattn.planning.step import DERIVED, Step
 from kvattn.providers.torch.paging import slots_of
+from kvattn.providers.torch.sharing import Sharing
 from kvattn.providers.torch.visibility import Rules, Viewers, is_lost
 
 
-class TorchWork(NamedTuple):
+@dataclass(slots=True)
+class TorchWork:
     """What a plan copies. A replayed graph must find all that varies between steps on the device."""
 
     query_start: torch.Tensor  # int64 [capacity + 1], its last value repeated
@@ -17,14 +20,16 @@ class TorchWork(NamedTuple):
     force_dense: torch.Tensor  # int64 [capacity]
     settings: torch.Tensor  # int64, as listed in `fill`
     static: bool
-    located: dict[int, "Tokens"]  # by number of rows; kept only on a CPU, where no graph can be replayed
+    # By number of rows; kept only on a CPU, where no graph can be replayed.
+    located: dict[int, "Tokens"] = field(default_factory=dict)
+    sharing: Sharing | None = None  # never in a plan that a graph may replay with other lengths
 
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "TorchWork":
         capacity = max(requests, 1)
         sizes = [capacity + 1, capacity, capacity, 8]
         starts, kv_lens, force_dense, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
-        return cls(starts, kv_lens, force_dense, settings, static, {})
+        return cls(starts, kv_lens, force_dense, settings, static)
 
     @property
     def rules(self) -> Rules:
@@ -78,14 +83,13 @@ def locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
 
 
 def _locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
-    rules, (slots_given, positions_given, max_tokens, max_query_len, max_kv_len) = work.rules, work.settings[3:]
+    rules, (slots_given, positions_given) = work.rules, work.settings[3:5]
     starts, index = work.query_start, torch.arange(rows, device=work.kv_lens.device)
     request = torch.searchsorted(starts[1:], index, right=True).clamp(max=len(work.kv_lens) - 1)
     first_token, q_len, kv_len = starts[request], starts.diff()[request], work.kv_lens[request]
     key = kv_len - q_len + index - first_token
     padding = index >= starts[-1]
-    disordered = (starts[0] != 0) | (starts.diff() < 0).any() | (starts[-1] > max_tokens)
-    broken = disordered | (~padding & ((kv_len < 0) | (kv_len > max_kv_len) | (q_len > max_query_len)))
+    broken = is_disordered(work) | (~padding & is_out_of_bounds(work, q_len, kv_len))
 
     slot = _given(step.slots, slots_given, slots_of(step, request, key, page_size))
     rotary_position = _given(step.positions, positions_given, key)
@@ -93,6 +97,18 @@ def _locate(step: Step, work: TorchWork, rows: int, page_size: int) -> Tokens:
     not_captured = (rules.has_mask & (step.mask is None)) | (rules.has_tree & (step.tree is None))
     broken = broken | (starts[-1] > rows) | not_captured | (~padding & is_lost(step, index, rules))
     return Tokens(request, first_token, kv_len - q_len, kv_len, slot, rotary_position, padding, broken, rules)
+
+
+def is_disordered(work: TorchWork) -> torch.Tensor:
+    """Whether `query_start` makes no sense, which breaks every row."""
+    starts, max_tokens = work.query_start, work.settings[5]
+    return (starts[0] != 0) | (starts.diff() < 0).any() | (starts[-1] > max_tokens)
+
+
+def is_out_of_bounds(work: TorchWork, q_len: torch.Tensor, kv_len: torch.Tensor) -> torch.Tensor:
+    """Whether a request's lengths are past the step's bounds, which breaks its own rows."""
+    max_query_len, max_kv_len = work.settings[6:]
+    return (kv_len < 0) | (kv_len > max_kv_len) | (q_len > max_query_len)
 
 
 def _given(values: torch.Tensor | None, given: torch.Tensor, derived: torch.Tensor) -> torch.Tensor:
