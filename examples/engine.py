@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from llama import Llama
 
-from kvattn import AttentionBackend, AttentionMetadata, OutOfPagesError, PageAllocator
+from kvattn import AttentionBackend, AttentionMetadata, OutOfPagesError, PageAllocator, Plan
 
 
 @dataclass(eq=False)
@@ -48,18 +48,21 @@ class Engine:
         self.allocator = PageAllocator(backend.cache)
         self.capacity = backend.cache.num_pages * backend.page_size
         self.graphs = DecodeGraphs(model, backend, max_batch, self.capacity) if graphs else None
+        self.keys_needed = self.keys_read = 0  # as in `PlanStats`, over all steps so far
 
     def generate(self, requests: list[Request], temperature: float, stop: Collection[int]) -> Iterator[list[Request]]:
         """Answer the requests. After each step, yield those that gained a token."""
         waiting, running = deque(requests), list[Request]()
         while waiting or running:
             new, metadata = self._schedule(waiting, running)
-            logits = self._forward(new, metadata)
+            logits, plan = self._forward(new, metadata)
             if temperature:  # the best logit is taken out first, so that a tiny temperature cannot overflow
                 weights = ((logits - logits.amax(-1, keepdim=True)).float() / max(temperature, 1e-30)).softmax(-1)
                 picks = torch.multinomial(weights, 1)[:, 0].tolist()
             else:
                 picks = logits.argmax(-1).tolist()
+            stats = plan.stats()  # this waits for the device, as taking the picks just did
+            self.keys_needed, self.keys_read = self.keys_needed + stats.keys_needed, self.keys_read + stats.keys_read
             advanced = [(request, pick) for request, pick in zip(new, picks, strict=True) if not self._unseen(request)]
             for request, pick in advanced:
                 request.answer.append(pick)
@@ -117,10 +120,10 @@ class Engine:
                 if waiting[0] in self.allocator:
                     self.allocator.release(waiting[0])
 
-    def _forward(self, new: dict[Request, list[int]], metadata: AttentionMetadata) -> torch.Tensor:
-        """The logits after each request's last new token."""
+    def _forward(self, new: dict[Request, list[int]], metadata: AttentionMetadata) -> tuple[torch.Tensor, Plan]:
+        """The logits after each request's last new token, and the plan that gave them."""
         tokens = torch.tensor([token for tokens in new.values() for token in tokens], device=self.backend.device)
         if self.graphs and len(tokens) == len(new):
-            return self.graphs.run(tokens, metadata)
-        hidden = self.model(tokens, self.backend, self.backend.plan(metadata))
-        return self.model.lm_head(hidden[[end - 1 for end in metadata.query_start[1:]]])
+            return self.graphs.run(tokens, metadata), self.graphs.plan
+        hidden = self.model(tokens, self.backend, plan := self.backend.plan(metadata))
+        return self.model.lm_head(hidden[[end - 1 for end in metadata.query_start[1:]]]), plan

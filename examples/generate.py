@@ -130,6 +130,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--num-pages", type=count, help=f"cache size, in pages of {PAGE_SIZE} (default: enough)")
     parser.add_argument("--summary-budget", type=count, help="decode long requests from about this many tokens")
     parser.add_argument("--no-graphs", action="store_true", help="decode without CUDA graphs")
+    parser.add_argument("--no-sharing", action="store_true", help="have each answer read its prompt for itself")
     args = parser.parse_args(argv)
     if not 0 <= args.temperature < math.inf:
         parser.error(f"argument --temperature: must be 0 or more, got {args.temperature}")
@@ -165,6 +166,7 @@ def run(args: argparse.Namespace) -> None:
     config = llama.read_config(folder) if folder else llama.SHAPES[args.random_weights]
     layers = config["num_hidden_layers"]
     options = {"dtype": dtype, "summary": args.summary_budget and SummaryDecode(args.summary_budget)}
+    options["share_prefixes"] = not args.no_sharing
     with blaming("the model's config.json"):
         spec, *others = {AttentionSpec.from_hf_config(config, layer, **options) for layer in range(layers)}
     if others:
@@ -196,6 +198,10 @@ def run(args: argparse.Namespace) -> None:
         if advanced:
             printer.update()
     seconds, tokens = time.perf_counter() - start, sum(len(request.answer) for request in requests)
+    if spec.summary or len(set(args.prompt)) < len(requests):
+        saver = "summary decode" if spec.summary else "sharing"  # which summary decode turns off
+        saved = 1 - engine.keys_read / engine.keys_needed
+        print(f"{saver} saved {saved:.0%} of the reads: {engine.keys_read:,} keys in place of {engine.keys_needed:,}")
     operations = "prefill:", "decode:", "summary decode:"
     served = ", ".join(line for line in backend.explain().splitlines() if line.startswith(operations))
     print(f"{device}, {served}{', CUDA graphs' if graphs else ''}")

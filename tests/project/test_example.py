@@ -115,6 +115,20 @@ def test_several_answers_to_each_prompt_are_sampled_apart(capsys):
     assert "also give a --temperature" in capsys.readouterr().err
 
 
+def test_sharing_says_what_it_saved_and_changes_no_answer(capsys):
+    def sample(*flags):
+        sizes = ["--answers=4", "--temperature=1", "--max-new-tokens=5", "--dtype=float32", "--chunk=600"]
+        generate.main(["--random-weights=tiny", "--prompt", "x" * 520, *sizes, *flags])
+        *answers, saving, _, _ = capsys.readouterr().out.splitlines()
+        return answers, saving
+
+    # The first answer reads the prompt, and stays a step ahead. Four steps have four decodes, and one has three.
+    needed = 4 * sum(range(520, 525))
+    answers, saving = sample()
+    assert saving == f"sharing saved 69% of the reads: {needed - (4 * 3 + 2) * 512:,} keys in place of {needed:,}"
+    assert sample("--no-sharing") == (answers, f"sharing saved 0% of the reads: {needed:,} keys in place of {needed:,}")
+
+
 def test_answers_are_streamed_in_order_and_end_with_the_speed(capsys):
     generate.main(
         [
@@ -163,6 +177,7 @@ def test_a_summary_budget_changes_only_what_follows_a_long_prompt(capsys):
     assert sparse[4].split()[0] == dense[4].split()[0]
     assert sparse[4] != dense[4]
     assert "summary decode" in sparse[-2]
+    assert sparse[-3].startswith("summary decode saved 7")
 
 
 @pytest.mark.checkpoint
