@@ -1,8 +1,10 @@
-"""Compiles every kernel for GPUs that need not be present: `python -m tests.compile_kernels [TARGET ...]`.
+"""Compiles every kernel for GPUs that need not be present: `python -m tests.compile_kernels [--public] [TARGET ...]`.
 
 It drives the public API on CPU tensors, so each kernel is specialised exactly as a real launch would be.
+`--public` compiles them as Triton's public launch does, where its private API has moved.
 """
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -50,21 +52,32 @@ def serve_summaries(spec, page_size, **options):
     backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
-def compile_for(target):
+@contextlib.contextmanager
+def launching_publicly(card, check):
+    from kvattn.kernels.runtime import launch
+    from tests.support.pretend_gpu import pretend
+
+    with pretend(card) as launches, mock.patch.object(launch, "_compile", side_effect=ImportError("as pretended")):
+        yield
+    for launched in launches:
+        check(launched)
+
+
+def compile_for(target, public=False):
     from kvattn.kernels.runtime import gpu, launch
     from kvattn.kernels.standalone import states
 
     card, names = gpu.Gpu(*TARGETS[target]), set()
 
     def check(compiled, *_):
-        assert compiled.metadata.shared <= card.shared_bytes, f"{compiled.name} needs {compiled.metadata.shared} bytes"
-        names.add(compiled.name)
+        names.add(name := compiled.metadata.name)
+        assert compiled.metadata.shared <= card.shared_bytes, f"{name} needs {compiled.metadata.shared} bytes"
 
     per_head = torch.zeros(8)
     extras = {"sinks": per_head, "return_lse": True}
     with (
         mock.patch.multiple(gpu, find=lambda _: card, obstacle=lambda _: None),
-        mock.patch.object(launch, "_start", check),
+        launching_publicly(card, check) if public else mock.patch.object(launch, "_start", check),
     ):
         llama = AttentionSpec(32, 8, 128, torch.bfloat16, rotary=Rotary(5e5, 8192))
         serve(llama, (1, 8, 100))
@@ -101,5 +114,6 @@ def compile_for(target):
 if __name__ == "__main__":
     import triton
 
-    for target in sys.argv[1:] or TARGETS:
-        print(f"Triton {triton.__version__}, {target}: compiled {len(compile_for(target))} kernels", flush=True)
+    for target in [word for word in sys.argv[1:] if word != "--public"] or TARGETS:
+        names = compile_for(target, "--public" in sys.argv)
+        print(f"Triton {triton.__version__}, {target}: compiled {len(names)} kernels", flush=True)

@@ -71,9 +71,12 @@ def prefills(monkeypatch):
     from kvattn.kernels.runtime import gpu, launch
 
     launched, start = [], launch._start if HOPPER else lambda *_: None
-    monkeypatch.setattr(
-        launch, "_start", lambda kernel, *rest: launched.append(getattr(kernel, "name", kernel)) or start(kernel, *rest)
-    )
+
+    def note(kernel, card, grid, args):
+        launched.extend([getattr(kernel, "name", kernel)] * all(grid))  # a first launch is tried on an empty grid
+        start(kernel, card, grid, args)
+
+    monkeypatch.setattr(launch, "_start", note)
     if not HOPPER:
         monkeypatch.setattr(gpu, "find", lambda _: gpu.Gpu("cuda", 90, 132, 227 << 10))
         monkeypatch.setattr("kvattn.providers.choose.triton_obstacle", lambda *_, **__: None)

@@ -59,9 +59,9 @@ def randn(*shape, dtype=BF16):
 
 def launch_kinds(args):
     """What a kernel is compiled for, given these arguments."""
-    from kvattn.kernels.runtime import launch
+    from kvattn.kernels.runtime import kinds
 
-    return tuple(launch._classify(arg)[0] for arg in launch._flatten(args))
+    return tuple(kinds.classify(arg)[0] for arg in kinds.flatten(args))
 
 
 def int32(values):

@@ -1,33 +1,28 @@
-"""Compiles and launches kernels, specialised on nothing that changes while serving.
+"""Launches kernels, each compiled once for the kinds of its arguments (`kinds.py`).
 
-`kernel[grid](...)` recompiles when an integer becomes 1 or a multiple of 16, and spends tens of
-microseconds finding out. Here the signature follows from the arguments' types alone:
-
-- A tensor is a pointer, a float is float32, and an int is int32 unless it needs 64 bits.
-- A named tuple with a true `aligned` field promises 16-byte alignment of its `data` and `Stride`s.
-- Anything else (None, a bool, a frozen dataclass) is a compile-time constant.
+`kernel[grid](...)` recompiles when an integer becomes 1 or a multiple of 16, and spends tens of microseconds finding
+out. So a launch goes through Triton's private API (`direct.py`), and only where that fails through the public one
+(`public.py`).
 """
 
-from collections.abc import Callable, Hashable
-from typing import Annotated, Any, NamedTuple, get_type_hints
+import warnings
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
+from kvattn.kernels.runtime import direct, kinds
+from kvattn.kernels.runtime.direct import start as _start
 from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.kinds import Descriptor, Grid, Matcher, Stride
+from kvattn.kernels.runtime.public import Shell
 
-Stride = Annotated[int, "in elements"]
-Grid = tuple[int, int, int]
-_Path = tuple[int, ...]
-_Matcher = Callable[[tuple[Any, ...]], bool]
+__all__ = ["Descriptor", "Options", "Stride", "launch"]
 
 # For each kernel, GPU and options: what has been compiled, each behind the test of the arguments that it takes.
-_COMPILED: dict[Hashable, tuple[tuple[_Matcher, Any], ...]] = {}
+_COMPILED: dict[Hashable, tuple[tuple[Matcher, Any], ...]] = {}
+_SHELLS: dict[Hashable, tuple[tuple[Matcher, Shell], ...]] = {}  # the same, for the public launch
 _FRONT = 4  # a match this far back moves to the front. The few that a model alternates between then stay put.
-_RUNTIME = triton.knobs.runtime
 
 
 class Options(NamedTuple):
@@ -39,129 +34,58 @@ class Options(NamedTuple):
     maxnreg: int | None = None
 
 
-class Descriptor:
-    """Marks an argument class as a TMA descriptor. Descriptors with equal `kind`s share a kernel."""
-
-    kind: Hashable
-
-
 def launch(kernel: Any, gpu: Gpu, grid: Grid, options: Options, *args: Any) -> None:
     if 0 in grid:
-        return
+        return None
     if gpu.backend == "interpreter":
         from kvattn.kernels.runtime import interpreter
 
-        interpreter.run(kernel, grid, args)
-        return
-    _start(_find(kernel, gpu, options, args), gpu, grid, args)
-
-
-def _find(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> Any:
+        return interpreter.run(kernel, grid, args)
     key = (kernel.fn, gpu.arch, gpu.index, options)
     known = _COMPILED.get(key, ())
     for index, (matches, compiled) in enumerate(known):
         if matches(args):
             if index >= _FRONT:
                 _COMPILED[key] = (known[index], *known[:index], *known[index + 1 :])
-            return compiled
-    compiled = _compile(kernel, gpu, options, args)
-    _COMPILED[key] = ((_matcher(args), compiled), *_COMPILED.get(key, ()))
-    return compiled
+            return _start(compiled, gpu, grid, args)
+    for matches, shell in _SHELLS.get(key, ()):
+        if matches(args):
+            return shell.start(gpu, grid, args)
+    return _launch_first(key, kernel, gpu, grid, options, args)
 
 
-def _start(compiled: Any, gpu: Gpu, grid: Grid, args: tuple[Any, ...]) -> None:
-    if torch._C._cuda_getDevice() != gpu.index or _profiling():
-        with torch.cuda.device(gpu.index):
-            compiled[grid](*args)
-    else:  # what that comes down to, as torch's own compiler calls it
-        stream = torch._C._cuda_getCurrentRawStream(gpu.index)
-        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+def _launch_first(key: Hashable, kernel: Any, gpu: Gpu, grid: Grid, options: Options, args: tuple[Any, ...]) -> None:
+    """The private API is tried on an empty grid, so nothing has run if it fails, and no later failure is caught.
 
-
-def _profiling() -> bool:
-    """Whether something asks Triton to be told of each launch."""
-    hook = _RUNTIME.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
-
-
-def _flatten(args: tuple[Any, ...]) -> list[Any]:
-    """The arguments, then the fields of those that are tuples, and so on."""
-    flat = list(args)
-    for arg in flat:
-        if isinstance(arg, tuple):
-            flat += arg
-    return flat
-
-
-def _classify(arg: Any) -> tuple[Hashable, str]:
-    """All that `_compile` reads from an argument, and the source of a test that another, `x`, is of that `kind`."""
-    if type(arg) is int:
-        kind, relation = ("i32", "<") if arg < 2**31 else ("i64", ">=")
-        return kind, f"type({{x}}) is int and {{x}} {relation} 2**31"
-    if type(arg) is float:
-        return "fp32", "type({x}) is float"
-    if isinstance(arg, tuple):
-        return type(arg), "type({x}) is {kind}"
-    if isinstance(arg, torch.Tensor):
-        return arg.dtype, "isinstance({x}, Tensor) and {x}.dtype is {kind}"
-    if isinstance(arg, Descriptor):
-        return arg.kind, "isinstance({x}, Descriptor) and {x}.kind == {kind}"
-    return arg, "{x} is {kind} or type({x}) is type({kind}) and {x} == {kind}"
-
-
-def _matcher(args: tuple[Any, ...]) -> _Matcher:
-    """A test of whether other arguments are of the same kinds as these.
-
-    A launch has some fifty fields, and a loop over them would be most of a call's host time. So the test is written
-    out, a line for each: `x3` is the fourth of the flattened arguments, and `k3` is the kind that it must have.
+    An error does not tell whether the API has moved or the kernel is at fault. The public launch does: a real fault
+    fails it too, and is raised from there.
     """
-
-    def unpack(source: str, first: int, count: int) -> str:
-        return f"[{', '.join(f'x{index}' for index in range(first, first + count))}] = {source}"
-
-    lines, named = [unpack("args", 0, len(args))], len(args)
-    scope: dict[str, Any] = {"Tensor": torch.Tensor, "Descriptor": Descriptor}
-    for index, arg in enumerate(_flatten(args)):
-        scope[f"k{index}"], test = _classify(arg)
-        lines.append(f"if not ({test.format(x=f'x{index}', kind=f'k{index}')}): return False")
-        if isinstance(arg, tuple):
-            lines.append(unpack(f"x{index}", named, len(arg)))
-            named += len(arg)
-    exec("\n    ".join(["def matches(args):", *lines, "return True"]), scope)
-    return scope["matches"]
+    try:
+        compiled = _compile(kernel, gpu, options, args)
+        _start(compiled, gpu, direct.NOWHERE, args)
+    except Exception as error:
+        shell, first = Shell(kernel, _settings(gpu, options), args), not _SHELLS
+        shell.start(gpu, grid, args)
+        _SHELLS[key] = ((kinds.matcher(args), shell), *_SHELLS.get(key, ()))
+        if first:
+            warnings.warn(
+                f"kvattn is using Triton's public launch, which takes more host time, because the private API of "
+                f"Triton {triton.__version__} or of torch has moved: {type(error).__name__}: {error}",
+                stacklevel=3,
+            )
+    else:
+        _COMPILED[key] = ((kinds.matcher(args), compiled), *_COMPILED.get(key, ()))
+        _start(compiled, gpu, grid, args)
 
 
 def _compile(kernel: Any, gpu: Gpu, options: Options, args: tuple[Any, ...]) -> Any:
-    constants: dict[_Path, Any] = {}
-    divisors: dict[_Path, list[list[Any]]] = {}
+    return direct.compile_kernel(kernel, gpu, _settings(gpu, options), args)
 
-    def describe(arg: Any, path: _Path) -> Any:
-        if type(arg) in (int, float):
-            return _classify(arg)[0]
-        if isinstance(arg, (torch.Tensor, Descriptor)):
-            return mangle_type(arg.typed() if isinstance(arg, Descriptor) else arg)  # type: ignore[attr-defined]
-        if not isinstance(arg, tuple):
-            constants[path] = arg
-            return "constexpr"
-        if getattr(arg, "aligned", False):
-            for index, (name, hint) in enumerate(get_type_hints(type(arg), include_extras=True).items()):
-                if name == "data" or hint == Stride:
-                    unit = 1 if name == "data" else arg.data.element_size()  # type: ignore[attr-defined]
-                    divisors[(*path, index)] = [["tt.divisibility", 16 // unit]]
-        return type(arg)(*(describe(field, (*path, index)) for index, field in enumerate(arg)))
 
-    signature = {
-        name: describe(arg, (index,)) for index, (name, arg) in enumerate(zip(kernel.arg_names, args, strict=True))
-    }
-    source = ASTSource
-    if kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+def _settings(gpu: Gpu, options: Options) -> dict[str, Any]:
     settings = options._asdict()
     if gpu.backend != "cuda":
         del settings["maxnreg"]
     if gpu.at_least(90):
         settings["launch_pdl"] = True
-    lanes = 64 if str(gpu.arch).startswith("gfx9") else 32
-    return triton.compile(
-        source(kernel, signature, constants, divisors), GPUTarget(gpu.backend, gpu.arch, lanes), settings
-    )
+    return settings

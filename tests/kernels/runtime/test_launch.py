@@ -11,10 +11,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from kvattn.kernels.runtime import launch
+from kvattn import Rotary, SummaryDecode
+from kvattn.kernels.runtime import kinds, launch
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.variant import Tile
-from tests.support.harness import launch_kinds
+from tests.kernels.runtime import moves
+from tests.support.forests import shared_batch, tree
+from tests.support.harness import E4M3, assert_same_bits, launch_kinds, make_batch, make_spec, per_head
 
 
 class Pair(NamedTuple):
@@ -82,7 +85,7 @@ def test_arguments_share_a_kernel_just_when_their_kinds_agree(run):
 
 def test_the_written_out_test_agrees_with_kinds():
     every = [(arg, Pair(arg, 1)) for group in groups() for arg in group]
-    for (first, matches), second in product([(args, launch._matcher(args)) for args in every], every):
+    for (first, matches), second in product([(args, kinds.matcher(args)) for args in every], every):
         assert matches(second) == (launch_kinds(first) == launch_kinds(second))
 
 
@@ -97,3 +100,34 @@ def test_a_launch_keeps_no_tensor_alive(run):
     del x
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("move", moves.EVERY)
+def test_the_public_launch_serves_where_the_private_api_has_moved(monkeypatch, move):
+    """On Hopper that takes in the Gluon kernel and its descriptors."""
+    monkeypatch.setattr(launch, "_COMPILED", {})
+    monkeypatch.setattr(launch, "_SHELLS", {})
+    move(monkeypatch)
+    spec = make_spec((8, 2), 128, rotary=Rotary(1e4, 16384))
+    batch = make_batch("auto", spec=spec, padding=3)
+    with pytest.warns(UserWarning, match="kvattn is using Triton's public launch") as warned:
+        out, _ = batch.forward_and_check(sinks=(sinks := per_head(spec)[0]))
+        if move is moves.EVERY[0]:  # the shells are the same however the API has moved
+            make_batch("auto", spec=make_spec((8, 2), 128, kv_dtype=E4M3), scales=(0.5, 2.0)).forward_and_check()
+            shared_batch("auto", *tree((1, 32), (5, 0), own=20), make_spec((8, 2), 128)).forward_and_check()
+            sparse = make_batch("auto", [(1, 700)], make_spec(summary=SummaryDecode(1024))).fill_new_tokens()
+            sparse.check(
+                sparse.backend.summary_decode(
+                    0, sparse.q, sparse.backend.plan(sparse.metadata()), return_selection=True
+                )[0]
+            )
+    assert sum("public launch" in str(warning.message) for warning in warned) == 1
+    assert launch._SHELLS
+    assert not launch._COMPILED
+
+    plan = batch.backend.plan(batch.metadata())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed, _ = batch.backend.forward(0, batch.q, batch.k, batch.v, plan, sinks=sinks, return_lse=True)
+    graph.replay()
+    assert_same_bits(replayed, out)

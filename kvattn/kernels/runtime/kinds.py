@@ -1,0 +1,82 @@
+"""What a kernel is compiled for: its arguments' kinds, which follow from their types and from nothing that changes
+while serving.
+
+- A tensor is a pointer, a float is float32, and an int is int32 unless it needs 64 bits.
+- A named tuple with a true `aligned` field promises 16-byte alignment of its `data` and `Stride`s.
+- Anything else (None, a bool, a frozen dataclass) is a compile-time constant.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Annotated, Any, get_type_hints
+
+import torch
+
+Stride = Annotated[int, "in elements"]
+Grid = tuple[int, int, int]
+Matcher = Callable[[tuple[Any, ...]], bool]
+
+
+class Descriptor:
+    """Marks an argument class as a TMA descriptor. Descriptors with equal `kind`s share a kernel."""
+
+    kind: Hashable
+
+    def typed(self) -> Any:
+        """The same, as the class that Triton knows."""
+        raise NotImplementedError
+
+
+def divisors(arg: Any) -> dict[int, int]:
+    """For the fields of a named tuple that its `aligned` speaks of, what divides each address or stride."""
+    if not getattr(arg, "aligned", False):
+        return {}
+    hints = enumerate(get_type_hints(type(arg), include_extras=True).items())
+    unit = 16 // arg.data.element_size()
+    return {index: 16 if name == "data" else unit for index, (name, hint) in hints if name == "data" or hint == Stride}
+
+
+def flatten(args: tuple[Any, ...]) -> list[Any]:
+    """The arguments, then the fields of those that are tuples, and so on."""
+    flat = list(args)
+    for arg in flat:
+        if isinstance(arg, tuple):
+            flat += arg
+    return flat
+
+
+def classify(arg: Any) -> tuple[Hashable, str]:
+    """All that a compilation reads from an argument, and the source of a test that another, `x`, is of that `kind`."""
+    if type(arg) is int:
+        kind, relation = ("i32", "<") if arg < 2**31 else ("i64", ">=")
+        return kind, f"type({{x}}) is int and {{x}} {relation} 2**31"
+    if type(arg) is float:
+        return "fp32", "type({x}) is float"
+    if isinstance(arg, tuple):
+        return type(arg), "type({x}) is {kind}"
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, "isinstance({x}, Tensor) and {x}.dtype is {kind}"
+    if isinstance(arg, Descriptor):
+        return arg.kind, "isinstance({x}, Descriptor) and {x}.kind == {kind}"
+    return arg, "{x} is {kind} or type({x}) is type({kind}) and {x} == {kind}"
+
+
+def matcher(args: tuple[Any, ...]) -> Matcher:
+    """A test of whether other arguments are of the same kinds as these.
+
+    A launch has some fifty fields, and a loop over them would be most of a call's host time. So the test is written
+    out, a line for each: `x3` is the fourth of the flattened arguments, and `k3` is the kind that it must have.
+    """
+
+    def unpack(source: str, first: int, count: int) -> str:
+        return f"[{', '.join(f'x{index}' for index in range(first, first + count))}] = {source}"
+
+    lines, named = [unpack("args", 0, len(args))], len(args)
+    scope: dict[str, Any] = {"Tensor": torch.Tensor, "Descriptor": Descriptor}
+    for index, arg in enumerate(flatten(args)):
+        scope[f"k{index}"], test = classify(arg)
+        lines.append(f"if not ({test.format(x=f'x{index}', kind=f'k{index}')}): return False")
+        if isinstance(arg, tuple):
+            lines.append(unpack(f"x{index}", named, len(arg)))
+            named += len(arg)
+    exec("\n    ".join(["def matches(args):", *lines, "return True"]), scope)
+    return scope["matches"]
