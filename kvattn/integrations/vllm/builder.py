@@ -4,7 +4,12 @@ import logging
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionBackend, AttentionMetadata
@@ -47,7 +52,7 @@ class KvattnBuilder(AttentionMetadataBuilder):
             step.query_start_loc,
             step.seq_lens,
             step.block_table_tensor,
-            max_query_len=step.max_query_len,
+            max_query_len=self._max_query_len(step),
             max_kv_len=None if static else step.max_seq_len,
             causal=step.causal,
             force_dense=_prefilling(step) if self._summarises else None,
@@ -59,6 +64,13 @@ class KvattnBuilder(AttentionMetadataBuilder):
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
         for backend, plan in self._plans.items():
             metadata.plans[backend] = backend.plan(metadata.source, out=plan)
+
+    def _max_query_len(self, step: CommonAttentionMetadata) -> int:
+        """Adaptive verification deals drafts unevenly on the device, and a drafter is told of an even deal."""
+        speculation = self.vllm_config.speculative_config
+        if step.max_query_len > 1 and speculation is not None and speculation.enable_adaptive_verification:
+            return max(step.max_query_len, max_decode_query_len(self.vllm_config))
+        return step.max_query_len
 
     def _takes_static_plans(self, step: CommonAttentionMetadata) -> bool:
         """vLLM does not say which steps replay a graph, so every step that might does."""

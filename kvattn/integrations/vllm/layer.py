@@ -53,6 +53,8 @@ class KvattnImpl(AttentionImpl):
             raise ValueError(f"kvattn serves decoder attention, got {attn_type}")
         if asked := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"kvattn cannot serve this model, whose attention needs {', '.join(asked)}")
+        if get_current_vllm_config().diffusion_config is not None:
+            raise ValueError("kvattn cannot serve diffusion models, whose steps mix causal requests with others")
         self._provider, summary = settings.current()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
@@ -62,7 +64,7 @@ class KvattnImpl(AttentionImpl):
             self.num_kv_heads,
             head_size,
             dtype,
-            kv_dtype=dtype if kv_cache_dtype == "auto" else pages.DTYPES[kv_cache_dtype],
+            kv_dtype=dtype if kv_cache_dtype == "auto" else pages.dtype_of(kv_cache_dtype),
             scale=self.scale,
             window=sliding_window,
             soft_cap=logits_soft_cap or None,

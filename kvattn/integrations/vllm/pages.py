@@ -7,6 +7,7 @@ With summary decode, each page is followed by padding that vLLM allocates and le
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionSpec, PagedKVCache, SummaryDecode
@@ -18,6 +19,13 @@ DTYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+
+
+def dtype_of(name: str) -> torch.dtype:
+    """vLLM types an fp8 cache as bytes, so only the platform can say which e4m3 they are."""
+    if DTYPES[name] == torch.float8_e4m3fn and current_platform.is_fp8_fnuz():
+        raise ValueError(f"kvattn cannot serve --kv-cache-dtype {name} on this GPU, where it means float8_e4m3fnuz")
+    return DTYPES[name]
 
 
 def summary_bytes(page: PageFormat, summary: SummaryDecode) -> int:

@@ -5,10 +5,11 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tests.integrations import models
 from tests.integrations.vllm.harness import CHUNK, assert_matches, counter, engine, errors, generate, layers
-from tests.support.harness import E4M3, E5M2, GPU
+from tests.support.harness import DEVICE, E4M3, E5M2, GPU
 
 # More prompts than run at once. They are chunked, and share their steps with decodes.
 PROMPTS = models.prompts(5, 2 * CHUNK + 9, 1, 40, 17)
@@ -77,3 +78,37 @@ def test_a_draft_model_runs_on_kvattn_too(saved):
     with engine(model.name_or_path, speculative_config=drafts | {"attention_backend": "CUSTOM"}, **graphs) as llm:
         assert_matches(model, generate(llm, PROMPTS[:3], 13))
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
+
+
+def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved):
+    """vLLM allows it only with CUDA graphs, so this makes the step that a drafter gets: 4 and 2 rows, called 3 and 3."""
+    model = saved("llama")
+    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
+    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
+    with engine(model.name_or_path, speculative_config=drafts | {"attention_backend": "CUSTOM"}, **graphs) as llm:
+        config = llm.llm_engine.vllm_config
+        config.speculative_config.enable_adaptive_verification = True
+        runner = llm.llm_engine.model_executor.driver_worker.model_runner
+        group = runner.speculator.attn_groups[0][0]
+        layer = config.compilation_config.static_forward_context[group.layer_names[0]]
+        starts, lengths, table = (
+            torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([0, 4, 6], [4, 2], [[1], [2]])
+        )
+        slots = torch.tensor([16, 17, 18, 19, 32, 33], device=DEVICE)
+        step = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=torch.tensor([0, 3, 6], dtype=torch.int32),
+            seq_lens=lengths,
+            num_reqs=2,
+            num_actual_tokens=6,
+            max_query_len=3,
+            max_seq_len=4,
+            block_table_tensor=table,
+            slot_mapping=slots,
+        )
+        q, v = torch.zeros(6, 4, 32, device=DEVICE), torch.arange(6.0, device=DEVICE)[:, None, None].repeat(1, 2, 32)
+        layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, slots)
+        with torch.inference_mode():
+            metadata = group.get_metadata_builder().build(0, step)
+            out = layer.impl.forward(layer, q, v, v, layer.kv_cache, metadata, torch.empty_like(q))
+    assert out[:, 0, 0].tolist() == pytest.approx([0, 0.5, 1, 1.5, 4, 4.5])  # the mean of the values in sight

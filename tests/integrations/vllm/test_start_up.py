@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import vllm
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from kvattn.integrations.vllm import backend, register
@@ -70,6 +71,7 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
         ("llama", {"kvattn": SUMMARY | {"summary_block_size": 32, "summary_budget": 256}}, "block.size"),
         ("llama", {"block_size": 8}, "block_size not supported"),
         ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ("llama", {"diffusion_config": {"canvas_length": 4}}, "cannot serve diffusion models"),
     ],
 )
 def test_what_cannot_be_served_is_declined(saved, kind, options, message):
@@ -79,4 +81,11 @@ def test_what_cannot_be_served_is_declined(saved, kind, options, message):
 
 def test_heads_over_512_are_declined(saved):
     with pytest.raises(ValueError, match="head_size not supported"), engine(saved("llama", head_dim=576).name_or_path):
+        pass
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3"])
+def test_the_fp8_of_an_mi300_is_declined(saved, monkeypatch, name):
+    monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", classmethod(lambda _: True))
+    with pytest.raises(ValueError, match="float8_e4m3fnuz"), engine(saved("llama").name_or_path, kv_cache_dtype=name):
         pass
