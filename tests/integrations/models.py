@@ -50,6 +50,18 @@ def build(kind, seed=0, **overrides):
     return model.eval()
 
 
+def gemma3_with_images():
+    """An image is four tokens of id 299, which see each other."""
+    text = {**CONFIGS["gemma2"], "vocab_size": 300, "attn_logit_softcapping": None, "initializer_range": 0.12}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=299
+    )
+    torch.manual_seed(0)
+    return transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").eval()
+
+
 def cast_weights(model, dtype):
     """`model.to(dtype)` would also round the rotary frequencies, and so make another model."""
     for weight in model.parameters():

@@ -172,15 +172,7 @@ def test_bfloat16_is_as_close_to_float32_as_eager_attention_is():
 
 
 def test_a_vision_model_keeps_its_encoders_attention_and_refuses_images_that_attend_both_ways():
-    text = {**models.CONFIGS["gemma2"], "vocab_size": 300, "attn_logit_softcapping": None, "initializer_range": 0.12}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision |= {"image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=299
-    )
-    eager = (
-        transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").to(DEVICE).eval()
-    )
+    eager = models.gemma3_with_images().to(DEVICE)
     enable(ours := copy.deepcopy(eager))
     assert ours.config.vision_config._attn_implementation == "eager"
     options = GREEDY | {"token_type_ids": torch.zeros_like(BATCH["input_ids"])}

@@ -11,7 +11,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
-from kvattn.integrations.sglang.layer import spec_of, wrap
+from kvattn.integrations.sglang.layer import check_model, spec_of, wrap
 
 
 class _Group(NamedTuple):
@@ -27,6 +27,7 @@ class KvattnBackend(Interface):
     def __init__(self, runner: Any) -> None:
         super().__init__()
         _check(runner)
+        check_model(runner.model, runner.model_config)
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self._page_size = runner.runner_ids, runner.page_size
         self.forward_metadata: dict[_Group, Plan] = {}

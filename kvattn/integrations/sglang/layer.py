@@ -1,4 +1,4 @@
-"""One attention layer of an SGLang model: what it computes, and SGLang's pool as its cache."""
+"""The attention layers of an SGLang model: what each computes, and SGLang's pool as its cache."""
 
 from typing import Any
 
@@ -6,6 +6,20 @@ import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from kvattn import AttentionSpec, PagedKVCache
+
+
+def check_model(model: torch.nn.Module, config: Any) -> None:
+    """Raises ValueError for a model whose layers do not say all that it computes."""
+    if hasattr(model, "attention_instances"):
+        raise ValueError(
+            "kvattn cannot serve SGLang's transformers fallback, which hides a model's soft caps, sinks and scale "
+            "from the backend. It needs a model that SGLang implements itself."
+        )
+    if config.is_multimodal and hasattr(model, "prepare_attn_masks"):  # which tells only SGLang's own backends
+        raise ValueError(
+            f"kvattn cannot serve the images of {type(model).__name__}, whose tokens attend both ways. "
+            "Leave out --enable-multimodal to serve its text."
+        )
 
 
 def spec_of(layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype) -> AttentionSpec:
@@ -19,6 +33,7 @@ def spec_of(layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype) ->
         "a temperature that depends on length": layer.xai_temperature_len > 0,
         "a position encoding inside attention": layer.pos_encoding_mode != "NONE",
         "an output of another dtype": layer.out_dtype not in (None, dtype),
+        f"a cache in {kv_dtype}": kv_dtype not in (dtype, torch.float8_e4m3fn, torch.float8_e5m2),
     }
     for feature, needed in unserved.items():
         if needed:

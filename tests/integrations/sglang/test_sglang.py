@@ -2,14 +2,17 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 import sglang
 import torch
 import transformers
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.models.gemma3_mm import Gemma3ForConditionalGeneration
 
-from kvattn.integrations.sglang.layer import spec_of
+from kvattn.integrations.sglang.layer import check_model, spec_of
 from tests.integrations import models
 from tests.integrations.sglang import graph_hooks
 
@@ -88,3 +91,23 @@ def test_features(saved, kind, options):
 def test_a_layer_that_it_cannot_serve_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         spec_of(RadixAttention(4, 64, 0.125, 2, 0, **options), torch.bfloat16, torch.bfloat16)
+
+
+def test_the_fp8_of_an_mi300_is_refused():
+    with pytest.raises(ValueError, match=r"a cache in torch\.float8_e4m3fnuz"):
+        spec_of(RadixAttention(4, 64, 0.125, 2, 0), torch.bfloat16, torch.float8_e4m3fnuz)
+
+
+def test_gemma_3_is_refused_only_if_it_may_be_sent_images(tmp_path):
+    models.gemma3_with_images().save_pretrained(tmp_path)
+    model = object.__new__(Gemma3ForConditionalGeneration)  # its constructor needs a running engine
+    torch.nn.Module.__init__(model)
+    check_model(model, ModelConfig(str(tmp_path)))
+    with pytest.raises(ValueError, match="attend both ways"):
+        check_model(model, ModelConfig(str(tmp_path), enable_multimodal=True))
+
+
+def test_the_transformers_fallback_stops_the_engine_as_it_starts(saved, capfd):
+    with pytest.raises((BrokenProcessPool, RuntimeError)):
+        answer(saved("llama").name_or_path, model_impl="transformers")
+    assert "kvattn cannot serve SGLang's transformers fallback" in capfd.readouterr().err
