@@ -1,6 +1,8 @@
 """`enable(model)` against eager attention, on whichever transformers is installed."""
 
 import copy
+import itertools
+import pickle
 import re
 from pathlib import Path
 
@@ -10,8 +12,11 @@ import transformers
 
 from kvattn import AttentionBackend, SummaryDecode
 from kvattn.integrations.transformers import enable
+from kvattn.integrations.transformers.cache import PagedLayer
 from tests.integrations import models
 from tests.support.harness import DEVICE
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name for it
 
 GREEDY = {"max_new_tokens": 20, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
@@ -29,9 +34,17 @@ def left_padded(prompts):
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
 
 
+def is_paged(cache):
+    return [isinstance(layer, PagedLayer) for layer in cache.layers]
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
 def assert_same(expected, got):
     assert got.sequences.tolist() == expected.sequences.tolist()
-    torch.testing.assert_close(got.logits, expected.logits, atol=1e-3, rtol=0)
+    assert_close(got.logits, expected.logits)
 
 
 BATCH = left_padded(models.prompts(45, 1, 16, 30))
@@ -137,6 +150,17 @@ def test_copies_of_a_prompts_cache_are_independent():
         )
 
 
+def test_a_cache_that_an_earlier_release_saved_goes_on():
+    eager, ours = pair("llama")
+    with torch.no_grad():
+        cache = ours(ONE["input_ids"][:, :-1]).past_key_values
+    for layer in cache.layers:
+        for name in vars(layer).keys() - {"shared", "is_initialized", "_columns", "_tensors", "_pages"}:
+            delattr(layer, name)
+    cache = pickle.loads(pickle.dumps(cache, 2).replace(b"BatchTable", b"Table"))
+    assert_same(eager.generate(**ONE, **GREEDY), ours.generate(**ONE, **GREEDY, past_key_values=cache))
+
+
 def test_a_cache_can_be_repeated_selected_from_and_reset():
     eager, ours = pair("llama")
     cache = ours(**BATCH).past_key_values
@@ -147,7 +171,7 @@ def test_a_cache_can_be_repeated_selected_from_and_reset():
         for name, x in BATCH.items()
     }
     got = ours(batch["input_ids"][:, -1:], attention_mask=batch["attention_mask"], past_key_values=cache).logits
-    torch.testing.assert_close(got[:, -1], eager(**batch).logits[:, -1], atol=1e-3, rtol=0)
+    assert_close(got[:, -1], eager(**batch).logits[:, -1])
     cache.reset()
     assert_same(eager.generate(**ONE, **GREEDY), ours.generate(**ONE, **GREEDY, past_key_values=cache))
 
@@ -159,7 +183,7 @@ def test_a_plain_forward_with_padding_on_the_right(kind, use_cache):
     batch = {name: x.flip(1) for name, x in BATCH.items()}
     real = batch["attention_mask"].bool()
     expected, got = (model(**batch, use_cache=use_cache).logits[real] for model in (eager, ours))
-    torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+    assert_close(got, expected)
 
 
 def test_bfloat16_is_as_close_to_float32_as_eager_attention_is():
@@ -187,8 +211,8 @@ def test_it_can_be_turned_off_again():
     paged = ours(**ONE).past_key_values
     ours.set_attn_implementation("sdpa")
     assert_same(eager.generate(**BATCH, **GREEDY), ours.generate(**BATCH, **GREEDY))
-    with pytest.raises(ValueError, match="this cache is paged"):
-        ours(ONE["input_ids"][:, :1], past_key_values=paged)
+    tokens = torch.cat([ONE["input_ids"], ONE["input_ids"][:, :1]], 1)
+    assert_close(ours(tokens[:, -1:], past_key_values=paged).logits[:, -1], eager(tokens).logits[:, -1])
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
@@ -198,7 +222,7 @@ def test_summary_decode_is_exact_within_its_budget_and_sparse_past_it(options):
     assert_same(eager.generate(**ONE, **options), ours.generate(**ONE, **options))
     batch = left_padded(models.prompts(300, 200))
     expected, got = eager.generate(**batch, **options), ours.generate(**batch, **options)
-    torch.testing.assert_close(got.logits[0], expected.logits[0], atol=1e-3, rtol=0)  # the prompt is dense
+    assert_close(got.logits[0], expected.logits[0])  # the prompt is dense
     assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01
 
 
@@ -208,7 +232,7 @@ def test_a_prompts_last_chunk_of_one_token_is_dense():
     expected = eager.generate(**batch, **options)
     for model in (ours, copy.deepcopy(ours)):
         got = model.generate(**batch, **options, prefill_chunk_size=100)
-        torch.testing.assert_close(got.logits[0], expected.logits[0], atol=1e-3, rtol=0)
+        assert_close(got.logits[0], expected.logits[0])
         assert (got.logits[1] - expected.logits[1]).abs().max() > 0.01  # the decode after it is sparse
 
 
@@ -217,7 +241,7 @@ def test_a_chunk_that_padding_leaves_one_token_of_is_dense():
     tokens = left_padded(models.prompts(304))["input_ids"]
     mask = (torch.arange(304, device=DEVICE) < 301)[None].long()
     got = ours(tokens[:, 300:], mask, past_key_values=ours(tokens[:, :300]).past_key_values).logits[:, 0]
-    torch.testing.assert_close(got, eager(tokens[:, :301]).logits[:, -1], atol=1e-3, rtol=0)
+    assert_close(got, eager(tokens[:, :301]).logits[:, -1])
 
 
 def test_summaries_survive_the_caches_growth():
@@ -226,11 +250,148 @@ def test_summaries_survive_the_caches_growth():
     # With one layer, keys do not depend on how earlier tokens attended. So a fresh cache must give the same step.
     cache = ours(grown.sequences[:, :-2]).past_key_values
     fresh = ours(grown.sequences[:, -2:-1], past_key_values=cache).logits[:, 0]
-    torch.testing.assert_close(grown.logits[-1], fresh, atol=1e-3, rtol=0)
+    assert_close(grown.logits[-1], fresh)
 
 
-def continue_anothers_cache(model):
-    model(ONE["input_ids"][:, :1], past_key_values=models.build("llama").to(DEVICE)(**ONE).past_key_values)
+def test_summary_decode_picks_the_same_keys_from_a_copy_as_from_pages():
+    _, ours = pair("llama", SummaryDecode(64, local_window=16, dense_below=0))
+    tokens = left_padded(models.prompts(300))["input_ids"]
+    paged, plain = (ours(tokens[:, :-1]).past_key_values for _ in range(2))
+    assert all(layer.keys.shape[2] == 299 for layer in plain.layers)
+    from_pages, from_a_copy = (ours(tokens[:, -1:], past_key_values=cache).logits for cache in (paged, plain))
+    assert (is_paged(paged), is_paged(plain)) == ([True, True], [False, False])
+    assert_close(from_a_copy, from_pages)
+    assert (from_a_copy[:, 0] - ours(tokens).logits[:, -1]).abs().max() > 0.01
+
+
+def test_a_window_that_only_the_cache_has_is_kept():
+    """Moshi's mask is plain causal. So its prompt sees every key, and a decode sees four."""
+    eager, ours = pair("moshi", sliding_window=4, ffn_dim=128)
+    for options in ({}, {"prefill_chunk_size": 16}, {"num_beams": 2}):
+        assert_same(eager.generate(**BATCH, **GREEDY, **options), ours.generate(**BATCH, **GREEDY, **options))
+
+
+def test_latent_attention_keeps_its_small_cache():
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    eager, ours = pair("deepseek_v3", num_key_value_heads=4, **sizes)
+    got = ours.generate(**BATCH, **GREEDY)
+    assert_same(eager.generate(**BATCH, **GREEDY), got)
+    assert got.past_key_values.layers[0].keys.shape == (4, 1, 64, 16)
+
+
+def test_gemma_4s_drafter_sees_the_whole_context():
+    """The target checks each draft, so its tokens would hide a blind drafter. This compares the drafter's logits."""
+    eager, ours = pair("gemma4_text")
+    text = models.CONFIGS["gemma4_text"] | {"vocab_size": models.VOCABULARY, "initializer_range": 0.12}
+    text |= {"num_kv_shared_layers": 4, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=transformers.Gemma4TextConfig(**text), backbone_hidden_size=128
+    )
+    drafter = transformers.Gemma4AssistantForCausalLM._from_config(config, attn_implementation="eager")
+    drafter.to(DEVICE).eval().generation_config.num_assistant_tokens = 3
+
+    def run(model):
+        drafts = []
+        (assistant := copy.deepcopy(drafter)).register_forward_hook(lambda *call: drafts.append(call[2].logits))
+        return model.generate(**ONE, **GREEDY | {"max_new_tokens": 8}, assistant_model=assistant), torch.cat(drafts)
+
+    (expected, expected_drafts), (got, drafts) = run(eager), run(ours)
+    assert_same(expected, got)
+    assert_close(drafts, expected_drafts)
+    assert is_paged(got.past_key_values)[:2] == [True, True]
+
+
+def test_keys_that_outlive_their_place_in_the_cache_are_refused():
+    _, ours = pair("gemma4_text")
+    first = ours(**ONE, return_shared_kv_states=True)
+    first.past_key_values.crop(-30)
+    ours(**left_padded(models.prompts(5)) | {"attention_mask": None}, past_key_values=first.past_key_values)
+    with pytest.raises(ValueError, match="has changed since"):
+        first.shared_kv_states["full_attention"][0].sum()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}])
+def test_a_model_can_choose_it_by_name(saved, kind, options):
+    eager = saved(kind).to(DEVICE)
+    ours = transformers.AutoModelForCausalLM.from_pretrained(eager.name_or_path, attn_implementation="kvattn")
+    expected = eager.generate(**BATCH, **GREEDY, **options)
+    for first_layer_is_paged in (kind == "llama", True):  # Gemma 2's window has dropped keys before kvattn meets it
+        assert_same(expected, got := ours.to(DEVICE).generate(**BATCH, **GREEDY, **options))
+        assert is_paged(got.past_key_values) == [first_layer_is_paged, True]
+
+
+def test_chosen_by_name_it_runs_image_encoders_and_cross_attention_too():
+    eager = models.gemma3_with_images().to(DEVICE)
+    (ours := copy.deepcopy(eager)).set_attn_implementation("kvattn")
+    assert ours.config.vision_config._attn_implementation == "kvattn"
+    image = torch.randn(2, 3, 8, 8, device=DEVICE)
+    assert_close(*(model.model.vision_tower(image).last_hidden_state for model in (ours, eager)))
+
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": models.VOCABULARY, "init_std": 0.2}
+    config = transformers.BartConfig(**sizes, encoder_attention_heads=4, decoder_attention_heads=4)
+    eager = transformers.BartModel._from_config(config, attn_implementation="eager").to(DEVICE).eval()
+    (ours := copy.deepcopy(eager)).set_attn_implementation("kvattn")
+    inputs = BATCH | {"decoder_input_ids": ONE["input_ids"].repeat(4, 1), "use_cache": False}
+    assert_close(*(model(**inputs).last_hidden_state for model in (ours, eager)))
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
+def test_embedders_and_rerankers(head, use_cache):
+    config = models.build("qwen3", use_cache=use_cache).config
+    eager = getattr(transformers, f"Qwen3{head}")._from_config(config, attn_implementation="eager").to(DEVICE).eval()
+    enable(ours := copy.deepcopy(eager))
+    assert ours.config._attn_implementation == "kvattn"
+    real = BATCH["attention_mask"].bool() if head == "Model" else slice(None)
+    assert_close(ours(**BATCH)[0][real], eager(**BATCH)[0][real])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_it_continues_a_cache_that_another_implementation_filled(kind):
+    eager, ours = pair(kind)
+    positions = (BATCH["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    batch = {name: x[[0, 2, 3]] for name, x in BATCH.items()}
+    with torch.no_grad():
+        start = {name: x[:, :-3] for name, x in batch.items()}
+        cache = eager(**start, position_ids=positions[[0, 2, 3], :-3]).past_key_values
+    assert_same(eager.generate(**batch, **GREEDY), ours.generate(**batch, **GREEDY, past_key_values=cache))
+    assert is_paged(cache) == [kind == "llama", True]
+
+
+def test_a_layer_whose_tensors_are_read_takes_edits_and_the_others_stay_paged():
+    def edit(model):
+        with torch.no_grad():
+            cache = model(**BATCH).past_key_values
+            cache.layers[0].values[:, :, -1] = 3
+            cache.reorder_cache(rows := torch.tensor([3, 3, 0, 2], device=DEVICE))
+            mask = torch.nn.functional.pad(BATCH["attention_mask"][rows], (0, 1), value=1)
+            return model(rows[:, None] + 1, attention_mask=mask, past_key_values=cache)
+
+    expected, got = map(edit, pair("llama"))
+    assert_close(got.logits, expected.logits)
+    assert is_paged(got.past_key_values) == [False, True]
+
+
+def test_a_model_that_first_reads_its_keys_after_beams_have_forked():
+    def read_keys_from_the_third_step(model):
+        cache, calls = transformers.DynamicCache(), itertools.count()
+
+        def update(keys, values, layer, *others, **options):
+            pair = transformers.DynamicCache.update(cache, keys, values, layer, *others, **options)
+            return [x.clone() for x in pair] if layer == 1 and next(calls) >= 2 else pair
+
+        cache.update = update
+        return model.generate(**BATCH, **GREEDY, num_beams=3, past_key_values=cache)
+
+    expected, got = map(read_keys_from_the_third_step, pair("llama"))
+    assert_same(expected, got)
+    assert is_paged(got.past_key_values) == [True, False]
+
+
+def test_generate_batch_is_refused_by_transformers():
+    with pytest.raises(ValueError, match="kvattn"):
+        pair("llama")[1].generate_batch(models.prompts(3, 5), transformers.GenerationConfig(max_new_tokens=2))
 
 
 def hide_a_cached_token(model):
@@ -250,7 +411,6 @@ def pack_two_sequences(model):
         (lambda model: model(ONE["input_ids"], torch.zeros(1, 1, 40, 40, device=DEVICE)), "2D attention_mask"),
         (lambda model: model(**ONE, output_attentions=True), "output_attentions"),
         (lambda model: model.train()(**ONE), "dropout"),
-        (continue_anothers_cache, "another attention implementation"),
         (hide_a_cached_token, "the mask that filled the cache"),
         (pack_two_sequences, "another pattern"),
     ],
@@ -269,6 +429,8 @@ def test_gradients_are_refused():
 def test_models_that_it_cannot_serve_are_refused():
     with pytest.raises(ValueError, match="attention of its own"):
         enable(models.build("bloom"))
+    with pytest.raises(ValueError, match="computes with the mask itself"):
+        pair("doge")[1](**ONE)
     with pytest.raises(ValueError, match="without a sliding window"):
         enable(models.build("mistral"), SummaryDecode(256))
     with pytest.raises(ValueError, match="must be a decoder"):

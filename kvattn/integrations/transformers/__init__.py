@@ -1,18 +1,22 @@
-"""kvattn as a transformers model's attention: `enable(model)`, then `model.generate` as usual."""
+"""kvattn as a transformers model's attention: `enable(model)`, then `model.generate` as usual.
+
+Importing this also lets a model choose kvattn by name, with `attn_implementation="kvattn"`.
+"""
 
 from typing import Any
 
-import torch
 import transformers
-from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvattn import SummaryDecode
-from kvattn.integrations.transformers import attention, cache, mask, prompt
+from kvattn.integrations.transformers import attention, hooks, mask, prompt
 from kvattn.integrations.versions import warn_if_untested
 
 __all__ = ["enable"]
 
-_NAME = "kvattn"
+warn_if_untested("transformers", transformers.__version__, "5.17", "5.27")
+AttentionInterface.register(hooks.NAME, attention.attend)
+AttentionMaskInterface.register(hooks.NAME, mask.describe)
 
 
 def enable(model: PreTrainedModel, summary: SummaryDecode | None = None) -> None:
@@ -22,39 +26,28 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None) -> None
     and `model.set_attn_implementation("sdpa")` turns kvattn off. A model that kvattn cannot serve raises
     `ValueError`, here or in its first step.
     """
-    warn_if_untested("transformers", transformers.__version__, "5.17", "5.25")
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
     if summary is not None and not isinstance(summary, SummaryDecode):
         raise TypeError(f"summary must be a SummaryDecode, got {type(summary).__name__}")
-    name, config = type(model).__name__, model.config.get_text_config()
-    if model.config.is_encoder_decoder or not model.can_generate():
-        raise ValueError(f"model must be a decoder that can generate, got {name}")
+    name, config, modules = type(model).__name__, model.config.get_text_config(), list(model.modules())
+    causal = any(getattr(module, "is_causal", False) is True for module in modules)
+    if model.config.is_encoder_decoder or not (causal or model.can_generate()):
+        raise ValueError(f"model must be a decoder, got {name}")
+    if not (causal or any("Attention" in type(module).__name__ for module in modules)):
+        raise ValueError(f"{name} has no attention layers")
     if summary and _every_layer_has_a_window(config):
         raise ValueError(f"summary is for layers without a sliding window, and this {name} has none")
 
-    AttentionInterface.register(_NAME, attention.attend)
-    AttentionMaskInterface.register(_NAME, mask.describe)
     parts = [key for key in model.config.sub_configs if getattr(model.config, key) is config]
-    model.set_attn_implementation(dict.fromkeys(parts or [""], _NAME))  # an image encoder keeps its own
-    if config._attn_implementation != _NAME:
+    model.set_attn_implementation(dict.fromkeys(parts or [""], hooks.NAME))  # an image encoder keeps its own
+    if config._attn_implementation != hooks.NAME:
         raise ValueError(f"{name} has attention of its own, which transformers cannot replace")
-    for module in model.modules():
-        if hasattr(module, "layer_idx"):
-            if not hasattr(module, "_kvattn"):
-                module.register_forward_pre_hook(_use_pages, with_kwargs=True)
-            module._kvattn = config, summary
-    if summary:
+    for module in modules:
+        if hasattr(module, "layer_idx") or hasattr(module, "is_causal"):
+            hooks.watch(module, config, summary)
+    if summary and model.can_generate():
         prompt.watch(model)
-
-
-def _use_pages(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The cache's argument has had several names, so it is found by its type."""
-    config, summary = vars(module)["_kvattn"]
-    if config._attn_implementation == _NAME:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, Cache):
-                cache.adopt(argument, summary)
 
 
 def _every_layer_has_a_window(config: Any) -> bool:

@@ -1,17 +1,24 @@
 """The function that transformers calls for each attention layer. It has already rotated the queries and keys."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 
-from kvattn import AttentionBackend, AttentionSpec
-from kvattn.integrations.transformers import prompt
-from kvattn.integrations.transformers.cache import PagedLayer, Shared
+from kvattn import AttentionBackend, AttentionSpec, SummaryDecode
+from kvattn.integrations.transformers import hooks, prompt
+from kvattn.integrations.transformers.cache import PagedLayer, Shared, Update
 from kvattn.integrations.transformers.mask import Mask
+from kvattn.integrations.transformers.stand_in import StandIn, resolve
 
 # Tensors that a model passes down to every layer, and that eager attention does not read either.
 _BYSTANDERS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "labels", "logits_to_keep"}
+_MEANINGS = {
+    "indices": "keys that an indexer picks",
+    "block_indices": "keys that an indexer picks",
+    "position_bias": "a bias on its scores",
+}
 
 
 def attend(
@@ -27,20 +34,24 @@ def attend(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`query`, `key` and `value` are `[batch, heads, new, dim]`, and the result is `[batch, new, heads, dim]`."""
-    if not isinstance(attention_mask, Mask):
-        raise ValueError(
-            f"kvattn needs a 2D attention_mask or none, and this layer got {type(attention_mask).__name__}"
-        )
+    """`query`, `key` and `value` are `[batch, heads, columns, dim]`, and the result is `[batch, new, heads, dim]`."""
     unserved = [name for name, given in others.items() if isinstance(given, torch.Tensor) and name not in _BYSTANDERS]
     unserved += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(others.get("output_attentions"))
     if unserved:
-        raise ValueError(f"kvattn cannot serve attention with {', '.join(unserved)}")
+        raise ValueError(f"kvattn cannot serve attention with {_MEANINGS.get(unserved[0], ', '.join(unserved))}")
+    mask, summary = _mask_of(attention_mask, module, key, others.get("is_causal")), hooks.summary_of(module)
+    window = sliding_window if sliding_window in mask.windows else mask.windows[0]
+
+    if update := _update_in_pages(key, value, mask, window):
+        layer, real, (key, value) = update.layer, mask.real, update.new
+        stores = layer.pending is update  # or an earlier layer did, whose cache this one shares
+    else:
+        key, value = resolve((key, value))
+        real = mask.last(key.shape[2])
+        summary = summary if mask.causal and real.shape == mask.real.shape else None
+        layer, stores = PagedLayer(_scratch(mask, real.shape[1], summary)), True
 
     batch, heads, new, _ = query.shape
-    window = sliding_window if sliding_window in attention_mask.windows else attention_mask.windows[0]
-    layer = _layer_of(key, value, attention_mask)
-    table = layer.shared.table
     spec = AttentionSpec(
         heads,
         key.shape[1],
@@ -48,45 +59,67 @@ def attend(
         value.dtype,  # under autocast, rotary leaves queries and keys in float32
         value_dim=value.shape[3],
         scale=scaling,
+        causal=mask.causal,
         window=window,
         soft_cap=softcap,
         summary=layer.shared.summary if window is None else None,
     )
+    table = layer.shared.table
     backend = _backend(spec, table.page_size, query.device)
     # In a step of several columns, a row has one new token only because the rest are padding.
-    plan, tokens = table.step(backend, attention_mask.real, new, dense=new > 1 or prompt.READING.get())
+    plan, tokens = table.step(backend, real, new, dense=new > 1 or prompt.READING.get())
     cache = layer.pages(spec, query.device)
 
-    def rows(padded: torch.Tensor) -> torch.Tensor:
-        return padded.detach().transpose(1, 2).flatten(0, 1)[tokens].to(spec.dtype)
+    def rows(padded: torch.Tensor, which: torch.Tensor | slice = tokens) -> torch.Tensor:
+        return padded.detach().transpose(1, 2).flatten(0, 1)[which].to(spec.dtype)
 
-    if layer.stored:  # by an earlier layer, whose cache this one shares
-        out = backend.attend(0, rows(query), plan, sinks=s_aux, cache=cache)
-    else:
-        cache.copy_pages(*table.copies)
+    if stores and mask.causal and key.shape[2] == new:
         out = backend.forward(0, rows(query), rows(key), rows(value), plan, sinks=s_aux, cache=cache)
-        layer.stored = True
+    else:
+        if stores:
+            slots = table.slots()[:, -key.shape[2] :].flatten()
+            backend.write(0, rows(key, slice(None)), rows(value, slice(None)), slot_mapping=slots, cache=cache)
+        out = backend.attend(0, rows(query), plan, sinks=s_aux, cache=cache)
+    layer.pending = None
     if isinstance(tokens, torch.Tensor):
         out = out.new_zeros(batch * new, *out.shape[1:]).index_copy_(0, tokens, out)
     out = out.unflatten(0, (batch, new))
     return _NoGradient.apply(out, query, key, value) if torch.is_grad_enabled() else out, None
 
 
+def _mask_of(given: object, module: torch.nn.Module, key: torch.Tensor, causal: bool | None) -> Mask:
+    """An image encoder often has no mask, and says in one of two places that it is not causal."""
+    if isinstance(given, Mask):
+        return given
+    if given is None and not (getattr(module, "is_causal", True) if causal is None else causal):
+        return Mask(torch.ones(key.shape[0], key.shape[2], dtype=torch.bool), causal=False)
+    raise ValueError(
+        f"kvattn needs a 2D attention_mask or none, and {type(module).__name__} got {type(given).__name__}: "
+        "a mask that the caller or the model made itself"
+    )
+
+
+def _update_in_pages(key: torch.Tensor, value: torch.Tensor, mask: Mask, window: int | None) -> Update | None:
+    """The update that these stand in for, if attention over its layer's pages is attention over them."""
+    if not (isinstance(key, StandIn) and isinstance(value, StandIn) and (key.part, value.part) == (0, 1)):
+        return None
+    if (update := key.source) is not value.source or update.made is not None or not update.is_paged:
+        return None
+    kept = update.layer.sliding_window  # Moshi's window is in its cache alone, which only transformers' layer imitates
+    fits = mask.causal and mask.real.shape[1] == update.end and (kept is None or (window or math.inf) <= kept)
+    return update if fits else None
+
+
+def _scratch(mask: Mask, columns: int, summary: SummaryDecode | None) -> Shared:
+    """Keys from anywhere else are copied to pages for one call. A step's layers still share a table and a plan."""
+    if (columns, summary) not in mask.scratch:
+        mask.scratch[columns, summary] = Shared(summary)
+    return mask.scratch[columns, summary]
+
+
 @functools.cache
 def _backend(spec: AttentionSpec, page_size: int, device: torch.device) -> AttentionBackend:
     return AttentionBackend.unbound(spec, page_size=page_size, device=device)
-
-
-def _layer_of(key: torch.Tensor, value: torch.Tensor, mask: Mask) -> PagedLayer:
-    """The cache layer that these came from. Without a cache, one that lasts as long as they do."""
-    if "_kvattn" in vars(key) and vars(key)["_kvattn"] is vars(value).get("_kvattn"):
-        return vars(key)["_kvattn"]
-    if key.shape[2] != mask.real.shape[1]:
-        raise ValueError("kvattn cannot serve this model, whose keys and values do not come straight from its cache")
-    layer = PagedLayer(Shared(None))
-    layer.stored = False
-    vars(key)["_kvattn"] = vars(value)["_kvattn"] = layer  # for later layers that share these keys
-    return layer
 
 
 class _NoGradient(torch.autograd.Function):

@@ -35,35 +35,48 @@ class BatchTable:
     def batch_size(self) -> int:
         return len(self._rows)
 
+    @property
+    def columns(self) -> int:
+        return self._real.shape[1]
+
     def step(self, backend: AttentionBackend, real: torch.Tensor, new: int, dense: bool) -> PlannedRows:
         """Attention from the last `new` columns of `real`. The first layer to ask makes room for them.
 
-        `dense` turns summary decode off.
+        `dense` turns summary decode off. Where attention is not causal, the `new` queries are no part of `real`.
         """
         if self._real.shape != real.shape:
-            self._grow(real, real.shape[1] - new)
+            self._grow(real)
         if (backend, new) not in self._steps:
-            added = real[:, -new:]
+            added = real[:, -new:] if backend.spec.causal else real.new_ones(len(real), new)
             lengths = [0, *accumulate(added.sum(1).tolist())], real.sum(1).tolist()
             metadata = AttentionMetadata(*lengths, self._rows, force_dense=[True] * len(real) if dense else None)
             tokens = slice(None) if added.all() else added.flatten().nonzero()[:, 0].to(backend.device)
             self._steps[backend, new] = PlannedRows(backend.plan(metadata), tokens)
         return self._steps[backend, new]
 
+    def slots(self) -> torch.Tensor:
+        """`[batch, columns]`: where each column is stored, or -1 for padding."""
+        width = max(map(len, self._rows)) + 1
+        pages = torch.tensor([row + [0] * (width - len(row)) for row in self._rows])
+        places = (self._real.cumsum(1) - 1).clamp(min=0)
+        slots = pages.gather(1, places // self.page_size) * self.page_size + places % self.page_size
+        return slots.masked_fill(~self._real, -1)
+
     def select(self, rows: list[int]) -> None:
         """Make the batch these rows of itself. They may repeat."""
         self._keep(self._real[rows], [self._rows[row] for row in rows])
 
     def crop(self, columns: int) -> None:
-        self._keep(self._real[:, :columns], self._rows)
+        if columns < self.columns:
+            self._keep(self._real[:, :columns], self._rows)
 
     def _keep(self, real: torch.Tensor, rows: list[list[int]]) -> None:
         self._real, self._steps = real, {}
         self._rows = [row[: self._pages_for(length)] for row, length in zip(rows, real.sum(1).tolist(), strict=True)]
         self._free = sorted(set(range(self.num_pages)).difference(chain(*self._rows)), reverse=True)
 
-    def _grow(self, real: torch.Tensor, cached: int) -> None:
-        if not cached and not self._real.numel():
+    def _grow(self, real: torch.Tensor) -> None:
+        if not (cached := self.columns):
             self._rows = [[] for _ in real]
         elif not torch.equal(real[:, :cached], self._real):
             raise ValueError(
@@ -89,3 +102,6 @@ class BatchTable:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+
+Table = BatchTable  # its name in caches that earlier releases saved
