@@ -70,22 +70,25 @@ def test_drafts_from_the_prompt_are_verified(saved):
         assert counter(llm, "spec_decode_num_draft_tokens") > counter(llm, "spec_decode_num_accepted_tokens")
 
 
+def drafting_for_itself(model):
+    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
+    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
+    return engine(model.name_or_path, speculative_config=drafts, **graphs)
+
+
 def test_a_draft_model_runs_on_kvattn_too(saved):
     """The model drafts for itself, so a draft is rejected only if the drafter's attention is wrong."""
     model = saved("llama")
-    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
-    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
-    with engine(model.name_or_path, speculative_config=drafts | {"attention_backend": "CUSTOM"}, **graphs) as llm:
+    with drafting_for_itself(model) as llm:
+        assert [type(layer.impl).__name__ for layer in layers(llm)] == ["KvattnImpl"] * 4
         assert_matches(model, generate(llm, PROMPTS[:3], 13))
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
 
 
 def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved):
-    """vLLM allows it only with CUDA graphs, so this makes the step that a drafter gets: 4 and 2 rows, called 3 and 3."""
+    """vLLM allows it only with CUDA graphs, so this builds a drafter's step: 4 and 2 rows, called 3 and 3."""
     model = saved("llama")
-    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
-    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
-    with engine(model.name_or_path, speculative_config=drafts | {"attention_backend": "CUSTOM"}, **graphs) as llm:
+    with drafting_for_itself(model) as llm:
         config = llm.llm_engine.vllm_config
         config.speculative_config.enable_adaptive_verification = True
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
@@ -107,8 +110,8 @@ def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved
             slot_mapping=slots,
         )
         q, v = torch.zeros(6, 4, 32, device=DEVICE), torch.arange(6.0, device=DEVICE)[:, None, None].repeat(1, 2, 32)
-        layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, slots)
         with torch.inference_mode():
+            layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, slots)
             metadata = group.get_metadata_builder().build(0, step)
             out = layer.impl.forward(layer, q, v, v, layer.kv_cache, metadata, torch.empty_like(q))
     assert out[:, 0, 0].tolist() == pytest.approx([0, 0.5, 1, 1.5, 4, 4.5])  # the mean of the values in sight
