@@ -389,6 +389,15 @@ def test_a_model_that_first_reads_its_keys_after_beams_have_forked():
     assert is_paged(got.past_key_values) == [True, False]
 
 
+@torch.no_grad()
+def test_a_compiled_model_starts_a_cache_or_continues_a_paged_one():
+    eager, ours = pair("gemma2")
+    compiled, tokens = torch.compile(ours, backend="eager"), ONE["input_ids"]
+    for first in (compiled, ours):
+        got = compiled(tokens[:, -1:], past_key_values=first(tokens[:, :-1]).past_key_values)
+        assert_close(got.logits[:, 0], eager(tokens).logits[:, -1])
+
+
 def test_generate_batch_is_refused_by_transformers():
     with pytest.raises(ValueError, match="kvattn"):
         pair("llama")[1].generate_batch(models.prompts(3, 5), transformers.GenerationConfig(max_new_tokens=2))

@@ -21,6 +21,7 @@ _MEANINGS = {
 }
 
 
+@torch.compiler.disable
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,

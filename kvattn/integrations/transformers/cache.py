@@ -107,6 +107,8 @@ class PagedLayer(CacheLayerMixin):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Pair:
         if self.pending is not None:
             raise ValueError("this cache was left half written by a step that failed")
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.hand_back)().update(keys, values)
         self._columns += (new := keys.shape[2])
         if (plain := self._filled_plain()) is not None:
             (keys, values), self._plain = plain.update(keys, values), None

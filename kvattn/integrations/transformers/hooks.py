@@ -26,9 +26,9 @@ def summary_of(module: torch.nn.Module) -> SummaryDecode | None:
 
 
 def _use_pages(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The cache's argument has had several names, so it is found by its type."""
+    """The cache's argument has had several names, so it is found by its type. Dynamo cannot trace stand-ins."""
     config, summary = vars(module)["_kvattn"]
-    if getattr(config, "_attn_implementation", None) == NAME:
+    if getattr(config, "_attn_implementation", None) == NAME and not torch.compiler.is_compiling():
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Cache):
                 cache.adopt(argument, summary)

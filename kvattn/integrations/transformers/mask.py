@@ -47,6 +47,7 @@ class Mask:
         raise _MaskUsedError(func.__name__)
 
 
+@torch.compiler.disable
 def describe(
     *,
     batch_size: int,
