@@ -1,6 +1,7 @@
 """Time vLLM end to end on kvattn and on FlashAttention-3, with a Llama-3-8B-shaped model of random weights."""
 
 import argparse
+import contextlib
 import importlib.util
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,19 +18,38 @@ import torch
 
 from benchmarks import report
 
-MODEL, VOCABULARY = "LlamaForCausalLM", 32_000
-BYTES_PER_TOKEN_AND_LAYER = 2 * 8 * 128 * 2
-SUMMARY = {"kvattn": {"summary_budget": 4096}}
+MODEL, VOCABULARY, CONTEXT = "LlamaForCausalLM", 32_000, 73_728
+LAYER_BYTES, KEY_AND_VALUE_BYTES = 2 * 218_112_000, 2 * 2 * 8 * 128
+OTHER_BYTES = 6 << 30  # of an engine: embeddings, activations, graphs and its CUDA context
 
 
 class Load(NamedTuple):
-    requests: int
-    prompt: int
+    title: str
+    groups: int
+    size: int  # requests in each group
+    shared: int  # tokens that a group's prompts begin with
+    own: int
     new: int
+    one_step: bool = False  # time a decode step, not the whole answer
+
+    @property
+    def requests(self) -> int:
+        return self.groups * self.size
 
 
-WHOLE = {"128 x (1k + 128 new)": Load(128, 1024, 128), "4 x (32k + 128 new)": Load(4, 32768, 128)}
-STEP_NAME, STEP = "Decode step, 6 x 64k, summary budget 4096", Load(6, 65536, 256)
+LOADS = {
+    "chat": Load("128 x (1k + 128 new)", 1, 128, 0, 1024, 128),
+    "long": Load("4 x (32k + 128 new)", 1, 4, 0, 32768, 128),
+    "agents": Load("64 share 16k, 128 new", 1, 64, 16384, 128, 128),
+    "rollouts": Load("8 groups of 16 share 4k, 256 new", 8, 16, 4096, 1, 256),
+    "step": Load("one decode step of 6 x 64k", 1, 6, 0, 65536, 256, one_step=True),
+}
+BACKENDS: dict[str, dict[str, Any]] = {
+    "fa3": {"attention_backend": "FLASH_ATTN"},
+    "kvattn": {"attention_backend": "CUSTOM"},
+    "kvattn-unshared": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"share_prefixes": False}}},
+    "kvattn-summary": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"summary_budget": 4096}}},
+}
 
 _llm: Any = None  # each engine has a process to itself
 
@@ -41,7 +62,7 @@ def _import_vllm() -> None:
     ModelRegistry.register_model(MODEL, ModelRegistry.models[MODEL].load_model_cls())
 
 
-def _start(layers: int, loads: list[Load], compiled: bool, **options: Any) -> None:
+def _start(layers: int, options: dict[str, Any]) -> None:
     global _llm
     from transformers import LlamaConfig
     from vllm import LLM
@@ -52,120 +73,134 @@ def _start(layers: int, loads: list[Load], compiled: bool, **options: Any) -> No
         intermediate_size=14336,
         num_hidden_layers=layers,
         num_key_value_heads=8,
-        max_position_embeddings=73728,
+        max_position_embeddings=CONTEXT,
     )
-    tokens = max(load.requests * (load.prompt + load.new + 64) for load in loads)
-    if not compiled:
-        options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        _llm = LLM(
-            folder,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            dtype="bfloat16",
-            enable_prefix_caching=False,
-            max_num_seqs=max(load.requests for load in loads),
-            # Room for every request, and its summaries. A fixed size also lets two engines share the card.
-            kv_cache_memory_bytes=int(1.12 * tokens * layers * BYTES_PER_TOKEN_AND_LAYER),
-            gpu_memory_utilization=0.1,
-            kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
-            **options,
-        )
+        _llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
 
 
-def _requests(load: Load) -> tuple[list[dict[str, list[int]]], Any]:
+def engine_options(loads: list[Load], layers: int, compiled: bool, summaries: bool) -> dict[str, Any]:
+    """What every backend's engine is given. A cache of fixed size lets several engines share the card."""
+    tokens = max(CONTEXT, *(load.groups * load.shared + load.requests * (load.own + load.new + 16) for load in loads))
+    return {
+        "dtype": "bfloat16",
+        "max_num_seqs": max(load.requests for load in loads),
+        "kv_cache_memory_bytes": int((1.12 if summaries else 1.01) * tokens * layers * KEY_AND_VALUE_BYTES),
+        "gpu_memory_utilization": 0.1,
+        "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+        **({} if compiled else {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}),
+    }
+
+
+def _seconds(load: Load, seed: int) -> float:
+    """Each seed gives new prompts, so the prefix cache has nothing from an earlier pass."""
     from vllm import SamplingParams
 
-    rows = torch.randint(VOCABULARY, (load.requests, load.prompt), generator=torch.Generator().manual_seed(0))
-    sampling = SamplingParams(max_tokens=load.new, ignore_eos=True, temperature=0, detokenize=False)
-    return [{"prompt_token_ids": row} for row in rows.tolist()], sampling
-
-
-def _seconds_to_answer(load: Load) -> float:
-    prompts, sampling = _requests(load)
+    generator = torch.Generator().manual_seed(seed)
+    prefixes = torch.randint(VOCABULARY, (load.groups, load.shared), generator=generator)
+    endings = torch.randint(VOCABULARY, (load.requests, load.own), generator=generator)
+    rows = torch.cat([prefixes.repeat_interleave(load.size, 0), endings], 1).tolist()
+    prompts = [{"prompt_token_ids": row} for row in rows]
+    sampling = SamplingParams(max_tokens=load.new, ignore_eos=True, temperature=0)
+    if load.one_step:
+        return _seconds_per_step(prompts, sampling)
     begin = time.perf_counter()
     results = _llm.generate(prompts, sampling, use_tqdm=False)
     seconds = time.perf_counter() - begin
     assert all(len(result.outputs[0].token_ids) == load.new for result in results)
+    hits, shared = sum(result.num_cached_tokens for result in results), (load.requests - load.groups) * load.shared
+    if hits != shared:
+        print(f"warning: vLLM's prefix cache gave {hits} tokens, and this load shares {shared}", flush=True)
     return seconds
 
 
-def _seconds_per_step(load: Load) -> float:
+def _seconds_per_step(prompts: list[dict[str, list[int]]], sampling: Any) -> float:
     """The median of the steps in which every request decodes."""
-    engine, (prompts, sampling) = _llm.llm_engine, _requests(load)
+    engine, seconds = _llm.llm_engine, []
     for index, prompt in enumerate(prompts):
         engine.add_request(str(index), prompt, sampling)
-    seconds = []
     while engine.has_unfinished_requests():
         begin = time.perf_counter()
-        if len(engine.step()) == load.requests:
+        if len(engine.step()) == len(prompts):
             seconds.append(time.perf_counter() - begin)
     return statistics.median(seconds)
 
 
-def _process() -> ProcessPoolExecutor:
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    pool.submit(_import_vllm)
-    return pool
+def _take_turns(
+    engines: dict[str, ProcessPoolExecutor], load: Load, rounds: int, seed: int
+) -> Iterator[tuple[str, float]]:
+    """A card slows as it heats, so the order is reversed in every other round."""
+    for backend, engine in () if load.one_step else engines.items():
+        engine.submit(_seconds, load._replace(new=2), seed).result()  # to warm up
+        alone = engine.submit(_seconds, load._replace(new=1), seed + 1).result()
+        print(f"{load.title}, {backend}: prompts alone {alone:.4f} s", flush=True)
+    for turn in range(1 if load.one_step else rounds):
+        for backend in list(engines)[:: -1 if turn % 2 else 1]:
+            seconds = engines[backend].submit(_seconds, load, seed + 2 + turn).result()
+            print(f"{load.title}, {backend}: {seconds:.4f} s", flush=True)
+            yield backend, seconds
 
 
-def whole_requests(layers: int, compiled: bool, rounds: int) -> dict[str, list[float]]:
-    """Both engines stay up and take turns, since a card slows as it heats."""
-    with _process() as theirs, _process() as ours:
-        loads = list(WHOLE.values())
-        pools = {"FLASH_ATTN": theirs, "CUSTOM": ours}
-        for start in [
-            pool.submit(_start, layers, loads, compiled, attention_backend=name) for name, pool in pools.items()
-        ]:
-            start.result()
-        times = {}
-        for name, load in WHOLE.items():
-            seconds: dict[ProcessPoolExecutor, list[float]] = {theirs: [], ours: []}
-            for pool in seconds:
-                pool.submit(_seconds_to_answer, load._replace(requests=load.requests // 4, new=4)).result()
-            for turn in range(rounds):
-                for pool in (theirs, ours)[:: -1 if turn % 2 else 1]:
-                    seconds[pool].append(pool.submit(_seconds_to_answer, load).result())
-            print(f"{name}: FlashAttention-3 {seconds[theirs]}, kvattn {seconds[ours]}")
-            times[name] = [statistics.median(each) for each in seconds.values()]
-    return times
+def measure(
+    loads: dict[str, Load], backends: dict[str, dict[str, Any]], layers: int, rounds: int, at_once: int
+) -> Iterator[tuple[str, str, float]]:
+    """Each timing, as (load, backend, seconds). Each backend's engine starts once, and `at_once` are up together."""
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        waiting = [(backend, stack.enter_context(ProcessPoolExecutor(1, spawn))) for backend in backends]
+        for imported in [engine.submit(_import_vllm) for _, engine in waiting]:
+            imported.result()
+        for first in range(0, len(waiting), at_once):
+            engines = dict(waiting[first : first + at_once])
+            for started in [engine.submit(_start, layers, backends[backend]) for backend, engine in engines.items()]:
+                started.result()
+            for index, (name, load) in enumerate(loads.items()):
+                for backend, seconds in _take_turns(engines, load, rounds, seed=index * (rounds + 2)):
+                    yield name, backend, seconds
+            for engine in engines.values():
+                engine.shutdown()
 
 
-def decode_step(layers: int, compiled: bool, pools: list[ProcessPoolExecutor]) -> dict[str, list[float]]:
-    """One engine after the other, since each fills most of the card."""
-    contestants = [{"attention_backend": "FLASH_ATTN"}, {"attention_backend": "CUSTOM", "additional_config": SUMMARY}]
-    seconds = []
-    for pool, options in zip(pools, contestants, strict=True):
-        with pool:
-            pool.submit(_start, layers, [STEP], compiled, **options).result()
-            seconds.append(pool.submit(_seconds_per_step, STEP).result())
-        print(f"{STEP_NAME}: {options['attention_backend']} {seconds[-1]}")
-    return {STEP_NAME: seconds}
+def table(times: dict[str, dict[str, list[float]]]) -> str:
+    """Medians, and the first backend's time over each other's. A cell that is not yet timed is empty."""
+    rows, backends = [], list(next(iter(times.values())))
+    for name, timings in times.items():
+        first, *others = medians = [statistics.median(each) if each else None for each in timings.values()]
+        ratios = [f"{first / other:.3f}" if first and other else "" for other in others]
+        rows.append([f"{name}: {LOADS[name].title}", *(f"{1e3 * x:.1f}" if x else "" for x in medians), *ratios])
+    return report.markdown(["Load", *(f"{x}, ms" for x in backends), *(f"Ratio: {x}" for x in backends[1:])], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_engine", description=__doc__)
-    parser.add_argument("--only", choices=["dense", "summary"], help="default: both")
+    whole = [name for name, load in LOADS.items() if not load.one_step]
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=whole, help="default: all but step")
+    parser.add_argument(
+        "--backends", nargs="+", choices=BACKENDS, default=["fa3", "kvattn"], help="default: fa3 kvattn"
+    )
     parser.add_argument("--layers", type=int, default=32, help="fewer, for a quick look or a card under 80 GB")
-    parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each dense load")
+    parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each load but step")
     parser.add_argument("--compiled", action="store_true", help="vLLM's default mode, not decode graphs alone")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the table")
     args = parser.parse_args()
-    if not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None:
-        sys.exit("error: this benchmark needs a CUDA GPU, and vLLM with kvattn installed beside it")
     if min(args.layers, args.rounds) < 1:
         sys.exit("error: --layers and --rounds must be at least 1")
+    if not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None:
+        sys.exit("error: this benchmark needs a CUDA GPU, and vLLM with kvattn installed beside it")
 
-    later = [] if args.only == "dense" else [_process(), _process()]  # they import vLLM in the meantime
-    times = {} if args.only == "summary" else whole_requests(args.layers, args.compiled, args.rounds)
-    if later:
-        times |= decode_step(args.layers, args.compiled, later)
-    rows = [[name, f"{1e3 * fa3:.1f}", f"{1e3 * ours:.1f}", f"{fa3 / ours:.3f}"] for name, (fa3, ours) in times.items()]
-    text = f"{report.setting()}\n\n{report.markdown(['Load', 'FA3, ms', 'kvattn, ms', 'Ratio'], rows)}\n"
-    print(text)
+    loads = {name: LOADS[name] for name in args.loads}
+    common = engine_options(list(loads.values()), args.layers, args.compiled, "kvattn-summary" in args.backends)
+    backends = {name: common | BACKENDS[name] for name in args.backends}
+    each = common["kv_cache_memory_bytes"] + args.layers * LAYER_BYTES + OTHER_BYTES
+    at_once = max(torch.cuda.get_device_properties(0).total_memory // each, 1)
+    setting = f"{report.setting()}; {args.layers} layers; engines up at once: {min(at_once, len(backends))}"
+    times: dict[str, dict[str, list[float]]] = {load: {backend: [] for backend in backends} for load in loads}
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "vllm.md").write_text(text)
+    for load, backend, seconds in measure(loads, backends, args.layers, args.rounds, at_once):
+        times[load][backend].append(seconds)
+        (args.out / "vllm.md").write_text(f"{setting}\n\n{table(times)}\n")  # so that a run cut short leaves its part
+    print(f"{setting}\n\n{table(times)}")
 
 
 if __name__ == "__main__":

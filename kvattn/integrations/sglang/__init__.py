@@ -1,25 +1,30 @@
 """The SGLang plugin: `sglang serve --model-path MODEL --attention-backend kvattn`. Experimental."""
 
+import functools
 from typing import Any
 
 from kvattn.integrations.versions import warn_if_untested
 
 __all__: list[str] = []
 
+# SGLang has no place for a backend's settings, so each name stands for one value of `share_prefixes`.
+_NAMES = {"kvattn": True, "kvattn_unshared": False}
+
 
 def register() -> None:
-    """SGLang calls this in each of its processes, whichever backend is chosen. So it only leaves a name."""
+    """SGLang calls this in each of its processes, whichever backend is chosen. So it only leaves names."""
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.server_args import add_attention_backend_choices
 
-    add_attention_backend_choices(["kvattn"])
-    register_attention_backend("kvattn")(_create)
+    add_attention_backend_choices(list(_NAMES))
+    for name, share_prefixes in _NAMES.items():
+        register_attention_backend(name)(functools.partial(_create, share_prefixes=share_prefixes))
 
 
-def _create(runner: Any) -> Any:
+def _create(runner: Any, share_prefixes: bool) -> Any:
     import sglang
 
     warn_if_untested("SGLang", sglang.__version__, "1.0")
     from kvattn.integrations.sglang.backend import KvattnBackend
 
-    return KvattnBackend(runner)
+    return KvattnBackend(runner, share_prefixes)

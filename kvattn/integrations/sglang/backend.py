@@ -24,7 +24,7 @@ class _Group(NamedTuple):
 class KvattnBackend(Interface):
     requires_eager_metadata = True  # a step's block table is as wide as its longest request, which the host knows
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, share_prefixes: bool = True) -> None:
         super().__init__()
         _check(runner)
         check_model(runner.model, runner.model_config)
@@ -38,7 +38,7 @@ class KvattnBackend(Interface):
         backends: dict[AttentionSpec, AttentionBackend] = {}
         for layer in runner.model.modules():
             if isinstance(layer, RadixAttention):
-                spec = spec_of(layer, runner.dtype, runner.kv_cache_dtype)
+                spec = spec_of(layer, runner.dtype, runner.kv_cache_dtype, share_prefixes)
                 if spec not in backends:
                     backends[spec] = AttentionBackend.unbound(spec, page_size=self._page_size, device=runner.device)
                     backends[spec].warm_up(sinks=_has_sinks(runner.model), cache=self._cache(layer))

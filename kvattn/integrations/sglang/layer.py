@@ -22,7 +22,9 @@ def check_model(model: torch.nn.Module, config: Any) -> None:
         )
 
 
-def spec_of(layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype) -> AttentionSpec:
+def spec_of(
+    layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype, share_prefixes: bool = True
+) -> AttentionSpec:
     """Raises ValueError for a layer that kvattn cannot serve. SGLang rotates queries and keys itself."""
     unserved = {
         "cross attention": layer.is_cross_attention,
@@ -49,6 +51,7 @@ def spec_of(layer: RadixAttention, dtype: torch.dtype, kv_dtype: torch.dtype) ->
         # SGLang's count omits the row's own key.
         window=layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None,
         soft_cap=layer.logit_cap or None,
+        share_prefixes=share_prefixes,
     )
 
 

@@ -49,7 +49,7 @@ class KvattnBuilder(AttentionMetadataBuilder):
         step = common_attn_metadata
         static = self._takes_static_plans(step)
         metadata = AttentionMetadata(
-            step.query_start_loc,
+            self._query_start(step),
             step.seq_lens,
             step.block_table_tensor,
             max_query_len=self._max_query_len(step),
@@ -65,6 +65,16 @@ class KvattnBuilder(AttentionMetadataBuilder):
         for backend, plan in self._plans.items():
             metadata.plans[backend] = backend.plan(metadata.source, out=plan)
 
+    def _query_start(self, step: CommonAttentionMetadata) -> torch.Tensor:
+        """The host's copy lets an eager step of prompts alone skip the decode kernel.
+
+        With speculation that copy can differ from the device's, and a drafter's graph could not plan from it.
+        """
+        config = self.vllm_config
+        if step.max_query_len == 1 or config.speculative_config is not None or self._may_replay(step):
+            return step.query_start_loc
+        return step.query_start_loc_cpu
+
     def _max_query_len(self, step: CommonAttentionMetadata) -> int:
         """Adaptive verification deals drafts unevenly on the device, and a drafter is told of an even deal."""
         speculation = self.vllm_config.speculative_config
@@ -76,9 +86,11 @@ class KvattnBuilder(AttentionMetadataBuilder):
         """vLLM does not say which steps replay a graph, so every step that might does."""
         if step.num_reqs > self._max_requests:  # chunked local attention, never captured, makes each chunk a request
             return False
-        if not self._summarises:
-            return True
         # A static plan's scores need room for the longest context that the model allows.
+        return not self._summarises or self._may_replay(step)
+
+    def _may_replay(self, step: CommonAttentionMetadata) -> bool:
+        """Whether attention may be inside a graph. This holds only without speculation, whose decodes are longer."""
         mode = self.vllm_config.compilation_config.cudagraph_mode
         return bool((mode.decode_mode() if step.max_query_len == 1 else mode.mixed_mode()) == CUDAGraphMode.FULL)
 

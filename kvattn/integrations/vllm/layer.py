@@ -55,7 +55,7 @@ class KvattnImpl(AttentionImpl):
             raise ValueError(f"kvattn cannot serve this model, whose attention needs {', '.join(asked)}")
         if get_current_vllm_config().diffusion_config is not None:
             raise ValueError("kvattn cannot serve diffusion models, whose steps mix causal requests with others")
-        self._provider, summary = settings.current()
+        self._provider, summary, share_prefixes = settings.current()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
@@ -69,6 +69,7 @@ class KvattnImpl(AttentionImpl):
             window=sliding_window,
             soft_cap=logits_soft_cap or None,
             summary=summary if sliding_window is None else None,
+            share_prefixes=share_prefixes,
         )
         self.sinks, self.alibi_slopes = sinks, alibi_slopes
         self._slopes: torch.Tensor | None = None

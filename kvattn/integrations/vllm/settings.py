@@ -8,12 +8,13 @@ from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from kvattn import SummaryDecode
 
 _SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window", "summary_dense_below")
-_KEYS = ("provider", *_SUMMARY_KEYS)
+_KEYS = ("provider", "share_prefixes", *_SUMMARY_KEYS)
 
 
 class UserConfig(NamedTuple):
     provider: str = "auto"
     summary: SummaryDecode | None = None
+    share_prefixes: bool = True
 
 
 _latest = UserConfig()
@@ -35,7 +36,9 @@ def read(config: VllmConfig) -> UserConfig:
     """Raises ValueError for a key or a combination that would otherwise be ignored or go wrong."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     for name in extra.keys() - {"kvattn"}:
-        if name in _SUMMARY_KEYS or difflib.get_close_matches(str(name).lower(), ["kvattn"], cutoff=0.8):
+        if name in ("share_prefixes", *_SUMMARY_KEYS) or difflib.get_close_matches(
+            str(name).lower(), ["kvattn"], cutoff=0.8
+        ):
             raise ValueError(f'additional_config has {name!r}, but kvattn reads only {{"kvattn": {{...}}}}')
     given = extra.get("kvattn", {})
     if not isinstance(given, dict):
@@ -45,7 +48,7 @@ def read(config: VllmConfig) -> UserConfig:
     summary = _summary({key.removeprefix("summary_"): given[key] for key in _SUMMARY_KEYS if key in given})
     if summary and (obstacle := _summary_obstacle(config)):
         raise ValueError(f"kvattn's summary decode cannot be combined with {obstacle}")
-    return UserConfig(given.get("provider", "auto"), summary)
+    return UserConfig(given.get("provider", "auto"), summary, given.get("share_prefixes", True))
 
 
 def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:

@@ -5,6 +5,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tests.integrations import models
@@ -85,6 +86,38 @@ def test_a_draft_model_runs_on_kvattn_too(saved):
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
 
 
+def step_of(starts, host_starts):
+    """Two requests with nothing cached, in pages 1 and 2."""
+    on_device = {"dtype": torch.int32, "device": DEVICE}
+    starts, host_starts = torch.tensor(starts, **on_device), torch.tensor(host_starts, dtype=torch.int32)
+    lengths = starts.diff()
+    return CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=host_starts,
+        seq_lens=lengths,
+        num_reqs=2,
+        num_actual_tokens=int(starts[-1]),
+        max_query_len=int(host_starts.diff().max()),
+        max_seq_len=int(lengths.max()),
+        block_table_tensor=torch.tensor([[1], [2]], **on_device),
+        slot_mapping=torch.cat([16 * page + torch.arange(int(lengths[page - 1])) for page in (1, 2)]).to(DEVICE),
+    )
+
+
+def test_only_a_step_with_a_prompt_and_no_graph_is_planned_from_the_hosts_lengths(saved):
+    with engine(saved("llama").name_or_path) as llm, torch.inference_mode():
+        builder = llm.llm_engine.model_executor.driver_worker.model_runner.attn_groups[0][0].get_metadata_builder()
+        for mode, starts, from_host in [
+            (CUDAGraphMode.FULL_AND_PIECEWISE, [0, 1, 9], True),
+            (CUDAGraphMode.FULL_DECODE_ONLY, [0, 1, 9], True),
+            (CUDAGraphMode.FULL_DECODE_ONLY, [0, 1, 2], False),
+            (CUDAGraphMode.FULL, [0, 1, 9], False),
+        ]:
+            builder.vllm_config.compilation_config.cudagraph_mode, step = mode, step_of(starts, starts)
+            given = builder.build(0, step).source.query_start
+            assert given is (step.query_start_loc_cpu if from_host else step.query_start_loc)
+
+
 def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved):
     """vLLM allows it only with CUDA graphs, so this builds a drafter's step: 4 and 2 rows, called 3 and 3."""
     model = saved("llama")
@@ -94,24 +127,10 @@ def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         group = runner.speculator.attn_groups[0][0]
         layer = config.compilation_config.static_forward_context[group.layer_names[0]]
-        starts, lengths, table = (
-            torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([0, 4, 6], [4, 2], [[1], [2]])
-        )
-        slots = torch.tensor([16, 17, 18, 19, 32, 33], device=DEVICE)
-        step = CommonAttentionMetadata(
-            query_start_loc=starts,
-            query_start_loc_cpu=torch.tensor([0, 3, 6], dtype=torch.int32),
-            seq_lens=lengths,
-            num_reqs=2,
-            num_actual_tokens=6,
-            max_query_len=3,
-            max_seq_len=4,
-            block_table_tensor=table,
-            slot_mapping=slots,
-        )
+        step = step_of([0, 4, 6], [0, 3, 6])
         q, v = torch.zeros(6, 4, 32, device=DEVICE), torch.arange(6.0, device=DEVICE)[:, None, None].repeat(1, 2, 32)
         with torch.inference_mode():
-            layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, slots)
+            layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, step.slot_mapping)
             metadata = group.get_metadata_builder().build(0, step)
             out = layer.impl.forward(layer, q, v, v, layer.kv_cache, metadata, torch.empty_like(q))
     assert out[:, 0, 0].tolist() == pytest.approx([0, 0.5, 1, 1.5, 4, 4.5])  # the mean of the values in sight

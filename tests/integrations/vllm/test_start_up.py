@@ -55,9 +55,10 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("llama", {"kvattn": {"summary_budjet": 128}}, "takes provider, summary_budget.*got 'summary_budjet'"),
+        ("llama", {"kvattn": {"summary_budjet": 128}}, "takes provider, .*summary_budget.*got 'summary_budjet'"),
         ("llama", {"additional_config": {"kvatn": SUMMARY}}, "has 'kvatn'"),
         ("llama", {"additional_config": SUMMARY}, "has 'summary_budget'"),
+        ("llama", {"additional_config": {"share_prefixes": False}}, "has 'share_prefixes'"),
         ("llama", {"kvattn": 128}, "must be an object"),
         ("llama", {"kvattn": {"summary_local_window": 32}}, "needs summary_budget"),
         ("llama", {"kvattn": {"summary_budget": 16}}, "budget"),
@@ -76,6 +77,12 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
 )
 def test_what_cannot_be_served_is_declined(saved, kind, options, message):
     with pytest.raises(ValueError, match=message), engine(saved(kind).name_or_path, **options):
+        pass
+
+
+def test_share_prefixes_as_a_string_is_declined(saved):
+    folder = saved("llama").name_or_path
+    with pytest.raises(TypeError, match="share_prefixes must be"), engine(folder, {"share_prefixes": "false"}):
         pass
 
 
