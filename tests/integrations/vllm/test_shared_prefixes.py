@@ -1,7 +1,5 @@
 """vLLM's prefix cache gives requests the same pages, and kvattn reads those once."""
 
-import pytest
-
 from kvattn.integrations.vllm.builder import KvattnBuilder
 from tests.integrations import models
 from tests.integrations.vllm.harness import assert_matches, chosen, engine, generate
@@ -27,15 +25,12 @@ def run(model, monkeypatch, settings):
         return generate(llm, PROMPTS, 4), saved_keys
 
 
-@pytest.mark.parametrize(("kind", "provider"), [("llama", "triton")])
-def test_a_prefix_is_read_once_unless_that_is_turned_off_and_the_tokens_are_the_same(
-    saved, monkeypatch, kind, provider
-):
-    """Behind a window, vLLM gives every request the same null page, which is no prefix."""
-    model = saved(kind)
-    on, saved_on = run(model, monkeypatch, {"provider": provider})
-    off, saved_off = run(model, monkeypatch, {"provider": provider, "share_prefixes": False})
-    assert saved_on.pop(None) == (len(PROMPTS) - 1) * SHARED
-    assert not any([*saved_on.values(), *saved_off.values()])
+def test_a_prefix_is_read_once_unless_that_is_turned_off_and_the_tokens_are_the_same(saved, monkeypatch):
+    """The model has sinks, and a windowed layer: behind its window, vLLM gives every request the same null page."""
+    model = saved("granite_swa")
+    on, saved_on = run(model, monkeypatch, None)
+    off, saved_off = run(model, monkeypatch, {"share_prefixes": False})
+    assert saved_on == {None: (len(PROMPTS) - 1) * SHARED, models.WINDOW: 0}
+    assert saved_off == {None: 0, models.WINDOW: 0}
     assert [chosen(result)[0] for result in on] == [chosen(result)[0] for result in off]
     assert_matches(model, on + off)
