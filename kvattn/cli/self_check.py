@@ -67,7 +67,8 @@ def _worst_error(backend: AttentionBackend) -> float:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvattn", description=__doc__)
+    others = "`python -m kvattn quality MODEL` measures what summary decode and compact caches cost a model."
+    parser = argparse.ArgumentParser(prog="python -m kvattn", description=__doc__, epilog=others)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--provider", default="auto")
     args = parser.parse_args(argv)

@@ -1,4 +1,4 @@
-"""A file handed to the example or a benchmark gives a clean file's result, or one line that names the cause."""
+"""A file handed to the example or to `quality` gives a clean file's result, or one line that names the cause."""
 
 import codecs
 import json
@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 from safetensors.torch import load, save
 
-from benchmarks import quality
+from kvattn.cli.quality import command, texts
 from tests.project.test_example import save_tiny
 
 TEXT = "".join(f"Line {number} of a café's text.\n" for number in range(20))
@@ -46,9 +46,9 @@ def example(folder):
     generate.main([f"--model={folder}", "--max-new-tokens=6", "--dtype=float32"])
 
 
-def benchmark(folder):
-    sizes = ["--tokens=300", "--last=2", "--shares=2", "--depths=0"]
-    quality.main([f"--model={folder}", f"--text={folder / 'text.txt'}", f"--out={folder / 'out'}", *sizes])
+def quality(folder):
+    sizes = ["--tokens=300", "--last=2", "--budgets=1/2", "--depths=0"]
+    command.main([str(folder), f"--text={folder / 'text.txt'}", f"--out={folder / 'out'}", *sizes])
 
 
 def with_keys(**keys):
@@ -99,14 +99,15 @@ FOR_THE_EXAMPLE = [
     ("chat_template.jinja", lambda _: POINTER, "the chat template .* leaves out the prompt"),
     ("chat_template.jinja", lambda data: codecs.BOM_UTF8 + data, "the chat template .* byte-order mark"),
 ]
-FOR_THE_BENCHMARK = [
+FOR_QUALITY = [
+    ("config.json", with_keys(max_position_embeddings=256), "a context of 256 tokens, and --tokens is 300"),
     ("text.txt", lambda _: None, "No such file.*text.txt"),
     ("text.txt", lambda _: b"", "text.txt must have over 300 tokens"),
     *[("text.txt", lambda _, e=e: TEXT.encode(e), "text.txt must be text in UTF-8") for e in ("cp1252", "utf-16")],
     ("text.txt", lambda _: TEXT.replace("é", "e").encode("utf-16-le"), "text.txt must be text in UTF-8"),
 ]
 CASES = [(example, *case) for case in FOR_BOTH + FOR_THE_EXAMPLE]
-CASES += [(benchmark, *case) for case in FOR_BOTH + FOR_THE_BENCHMARK]
+CASES += [(quality, *case) for case in FOR_BOTH + FOR_QUALITY]
 
 
 @pytest.mark.parametrize(("program", "name", "edit", "message"), CASES)
@@ -132,6 +133,6 @@ def test_example_answers_the_same_from_a_file_saved_on_windows(clean, changed, c
     assert answers[0] == answers[1]
 
 
-def test_benchmark_reads_the_same_text_from_a_file_saved_on_windows(changed):
+def test_quality_reads_the_same_text_from_a_file_saved_on_windows(changed):
     folder = changed("text.txt", lambda data: codecs.BOM_UTF8 + as_on_windows(data))
-    assert quality.read_text(str(folder / "text.txt")) == TEXT
+    assert texts.read(str(folder / "text.txt")) == TEXT

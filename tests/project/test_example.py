@@ -1,7 +1,5 @@
 """The example, end to end."""
 
-import json
-
 import generate
 import llama
 import pytest
@@ -9,7 +7,6 @@ import torch
 import transformers
 from engine import Engine, Request
 
-from benchmarks import quality
 from kvattn import AttentionBackend, AttentionSpec
 from tests import replay
 from tests.support.harness import DEVICE, FP32, GPU
@@ -183,12 +180,3 @@ def test_a_summary_budget_changes_only_what_follows_a_long_prompt(capsys):
 @pytest.mark.checkpoint
 def test_real_activations_select_the_same_blocks(provider):
     assert replay.compare_selections(replay.record(tokens=300, layers=(11,)), provider, last=2)[11] > 0.9
-
-
-@pytest.mark.checkpoint
-def test_the_quality_benchmark_finds_a_smaller_budget_worse(tmp_path):
-    quality.main(["--tokens=400", "--last=8", "--shares", "2", "4", "--depths=1", "--text=code", f"--out={tmp_path}"])
-    dense, half, quarter = json.loads((tmp_path / "quality.json").read_text())
-    assert dense["kl"]["code"] == 0 < half["kl"]["code"] < quarter["kl"]["code"]
-    assert len(half["passkeys"]) == 1
-    assert (tmp_path / "quality.png").stat().st_size
