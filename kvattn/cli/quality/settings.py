@@ -70,8 +70,8 @@ def as_stored(format: str, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tens
     (batch, heads, tokens, head_dim), count = k.shape, len(k) * k.shape[2]
     spec = LayerShape(heads, head_dim, v.shape[3], k.dtype).spec(format)
     backend = _scratch(spec, 1 << (count // PAGE_SIZE).bit_length(), k.device)
-    rows = (x.transpose(1, 2).flatten(0, 1).to(spec.dtype) for x in (k, v))
-    backend.write(0, *rows, slot_mapping=torch.arange(count, device=k.device))  # type: ignore[misc]
+    new_k, new_v = (x.transpose(1, 2).flatten(0, 1).to(spec.dtype) for x in (k, v))
+    backend.write(0, new_k, new_v, slot_mapping=torch.arange(count, device=k.device))
     keys, values = (
         stored.flatten(0, 1)[:count].to(given.dtype, copy=True).unflatten(0, (batch, tokens)).transpose(1, 2)
         for stored, given in ((backend.cache.key(0), k), (backend.cache.value(0), v))
