@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kvattn.compat.flashinfer
-from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode
+from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, PlanStats, Rotary, SummaryDecode
 from kvattn.providers import flashinfer
 from tests.support.harness import (
     BF16,
@@ -75,9 +75,12 @@ def prefills(monkeypatch):
     from kvattn.kernels.runtime import gpu, launch
 
     launched, start = [], launch._start if HOPPER else lambda *_: None
-    monkeypatch.setattr(
-        launch, "_start", lambda kernel, *rest: launched.append(getattr(kernel, "name", kernel)) or start(kernel, *rest)
-    )
+
+    def note(kernel, card, grid, args):
+        launched.extend([getattr(kernel, "name", kernel)] * all(grid))  # a first launch is tried on an empty grid
+        start(kernel, card, grid, args)
+
+    monkeypatch.setattr(launch, "_start", note)
     if not HOPPER:
         monkeypatch.setattr(gpu, "find", lambda _: gpu.Gpu("cuda", 90, 132, 227 << 10))
         monkeypatch.setattr("kvattn.providers.choose.triton_obstacle", lambda *_, **__: None)
@@ -157,6 +160,18 @@ def test_flashinfer_keeps_our_conventions_for_sinks_and_for_empty_and_padding_ro
     batch = make_batch("flashinfer", [(1, 70), (0, 9), (30, 7), (2, 0), (9, 60)], make_spec(**options), padding=2)
     mask = batch.random_mask() if masked else None
     batch.attend_and_check(mask=mask, sinks=per_head(batch.spec)[0])
+
+
+@pytest.mark.parametrize(("window", "keys"), [(None, 70 + 7 + 60), (20, 20 + 7 + 28)])
+def test_flashinfer_counts_the_keys_that_torch_does(some_flashinfer, window, keys):
+    for name in ("torch", "flashinfer"):
+        batch = make_batch(name, [(1, 70), (0, 9), (30, 7), (2, 0), (9, 60)], make_spec(window=window))
+        plan = batch.backend.plan(batch.metadata())
+        assert plan.stats() == PlanStats(keys, keys)
+    assert plan.explain().splitlines() == [
+        "attention: 3 requests, on FlashInfer",
+        "shared prefixes: off, since FlashInfer is not told of them",
+    ]
 
 
 def test_flashinfer_applies_fp8_scales_and_refuses_one_for_each_key_head(some_flashinfer):

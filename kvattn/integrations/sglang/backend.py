@@ -11,7 +11,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
-from kvattn.integrations.sglang.layer import spec_of, wrap
+from kvattn.integrations.sglang.layer import check_model, spec_of, wrap
 
 
 class _Group(NamedTuple):
@@ -24,9 +24,10 @@ class _Group(NamedTuple):
 class KvattnBackend(Interface):
     requires_eager_metadata = True  # a step's block table is as wide as its longest request, which the host knows
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, share_prefixes: bool = True) -> None:
         super().__init__()
         _check(runner)
+        check_model(runner.model, runner.model_config)
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self._page_size = runner.runner_ids, runner.page_size
         self.forward_metadata: dict[_Group, Plan] = {}
@@ -37,7 +38,7 @@ class KvattnBackend(Interface):
         backends: dict[AttentionSpec, AttentionBackend] = {}
         for layer in runner.model.modules():
             if isinstance(layer, RadixAttention):
-                spec = spec_of(layer, runner.dtype, runner.kv_cache_dtype)
+                spec = spec_of(layer, runner.dtype, runner.kv_cache_dtype, share_prefixes)
                 if spec not in backends:
                     backends[spec] = AttentionBackend.unbound(spec, page_size=self._page_size, device=runner.device)
                     backends[spec].warm_up(sinks=_has_sinks(runner.model), cache=self._cache(layer))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import vllm
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from kvattn.integrations.vllm import backend, register
@@ -54,9 +55,10 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("llama", {"kvattn": {"summary_budjet": 128}}, "takes provider, summary_budget.*got 'summary_budjet'"),
+        ("llama", {"kvattn": {"summary_budjet": 128}}, "takes provider, .*summary_budget.*got 'summary_budjet'"),
         ("llama", {"additional_config": {"kvatn": SUMMARY}}, "has 'kvatn'"),
         ("llama", {"additional_config": SUMMARY}, "has 'summary_budget'"),
+        ("llama", {"additional_config": {"share_prefixes": False}}, "has 'share_prefixes'"),
         ("llama", {"kvattn": 128}, "must be an object"),
         ("llama", {"kvattn": {"summary_local_window": 32}}, "needs summary_budget"),
         ("llama", {"kvattn": {"summary_budget": 16}}, "budget"),
@@ -70,6 +72,7 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
         ("llama", {"kvattn": SUMMARY | {"summary_block_size": 32, "summary_budget": 256}}, "block.size"),
         ("llama", {"block_size": 8}, "block_size not supported"),
         ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ("llama", {"diffusion_config": {"canvas_length": 4}}, "cannot serve diffusion models"),
     ],
 )
 def test_what_cannot_be_served_is_declined(saved, kind, options, message):
@@ -77,6 +80,19 @@ def test_what_cannot_be_served_is_declined(saved, kind, options, message):
         pass
 
 
+def test_share_prefixes_as_a_string_is_declined(saved):
+    folder = saved("llama").name_or_path
+    with pytest.raises(TypeError, match="share_prefixes must be"), engine(folder, {"share_prefixes": "false"}):
+        pass
+
+
 def test_heads_over_512_are_declined(saved):
     with pytest.raises(ValueError, match="head_size not supported"), engine(saved("llama", head_dim=576).name_or_path):
+        pass
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3"])
+def test_the_fp8_of_an_mi300_is_declined(saved, monkeypatch, name):
+    monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", classmethod(lambda _: True))
+    with pytest.raises(ValueError, match="float8_e4m3fnuz"), engine(saved("llama").name_or_path, kv_cache_dtype=name):
         pass
