@@ -39,7 +39,8 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
         start_next(V.overlap)
     read_early(V.overlap)
     tokens, kind = header(schedule, records.TOKENS), read_rule(schedule).kind
-    rows, most = header(schedule, records.TOKEN_COUNT) * V.q_heads, header(schedule, records.MOST_PARTS)
+    rows, many = header(schedule, records.TOKEN_COUNT) * V.q_heads, header(schedule, records.MANY) * V.q_heads
+    most = header(schedule, records.MOST_PARTS)
     some_fail = header(schedule, records.LONGEST) > served_len
     unserved = (kind != PLAIN) & (kind != rule_kind)
     if unserved | (header(schedule, records.BROKEN) != 0) | (tokens > result.out.tokens):
@@ -47,12 +48,16 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
         return
 
     # As few rounds of loads as can be: many rows with few parts each, or one row with its parts over all four warps.
-    if (most <= 8) & (rows > 4 * tl.num_programs(0)):
-        _merge_rows(schedule, parts, result, rows, served_len, 16, 1, V)
-    elif (most <= 16) | (rows > 2 * tl.num_programs(0)):
-        _merge_rows(schedule, parts, result, rows, served_len, 4, 1, V)
-    else:
-        _merge_rows(schedule, parts, result, rows, served_len, 1, 4, V)
+    turn, programs, begin = tl.program_id(0), tl.num_programs(0), 0
+    while begin < rows:
+        end = tl.where(begin < many, many, rows)
+        if (begin >= many) & (end - begin > 4 * programs):
+            turn = _merge_rows(schedule, parts, result, begin, end, turn, served_len, 16, 1, V)
+        elif (begin >= many) | (most <= 16) | (end > 2 * programs):
+            turn = _merge_rows(schedule, parts, result, begin, end, turn, served_len, 4, 1, V)
+        else:
+            turn = _merge_rows(schedule, parts, result, begin, end, turn, served_len, 1, 4, V)
+        begin = end
 
     if tokens < result.out.tokens:
         _fill(result, tokens, result.out.tokens, V, FAILED=False)
@@ -69,16 +74,21 @@ def _merge_rows(
     schedule: Schedule,
     parts: Parts,
     result: Result,
-    rows: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    turn: tl.tensor,
     served_len: int,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     V: tl.constexpr,
-) -> None:
-    """Take `ROWS` rows at a time, each with its parts dealt to `LANES` lanes. One of the two numbers is 1."""
-    for first_row in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
-        row, lane = first_row + tl.arange(0, ROWS * LANES) // LANES, tl.arange(0, ROWS * LANES) % LANES
-        live, head = row < rows, row % V.q_heads
+) -> tl.tensor:
+    """Take `ROWS` rows at a time, each with its parts dealt to `LANES` lanes. One of the two numbers is 1.
+
+    The programs take turns, and this one has that `turn`. Return its turn for the rows after `end`.
+    """
+    while begin + turn * ROWS < end:
+        row, lane = begin + turn * ROWS + tl.arange(0, ROWS * LANES) // LANES, tl.arange(0, ROWS * LANES) % LANES
+        live, head = row < end, row % V.q_heads
         token = read_token(schedule, row // V.q_heads, live)
         count = (token.parts - lane + (LANES - 1)) // LANES
         most = tl.max(count)
@@ -88,6 +98,8 @@ def _merge_rows(
             state = softmax.combine_rows(state)
         live &= (lane == 0) & (token.request.q_len <= served_len)
         store_result(result, state, token.token, head, live, V)
+        turn += tl.num_programs(0)
+    return turn - tl.cdiv(end - begin, ROWS)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from kvattn.kernels.schedule.records import PIECE_WORDS, Piece, flatten, nest
 from kvattn.kernels.tiles.visibility import Request
 
 ROWS = gl.constexpr(64)  # of each consumer
+STAGERS = gl.constexpr(2)  # warps: all that the loader's warpgroup has left
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=4))
 _Q_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 _MAIL_WORDS = gl.constexpr(16)  # a piece and its KV head
@@ -62,7 +63,7 @@ def make_channels(
     mail = gl.allocate_shared_memory(gl.int32, [2, _MAIL_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     hungry = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(hungry, count=1)
-    return Channels(make_ring(mail, 2, 3 if V.fp8 is None else 4), hungry, q, k, v, landed_k, landed_v)
+    return Channels(make_ring(mail, 2, 4), hungry, q, k, v, landed_k, landed_v)
 
 
 @gluon.jit

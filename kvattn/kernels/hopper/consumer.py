@@ -83,6 +83,8 @@ def consume(
             first, last = pieces.new_token(piece, HALF * ROWS, T), pieces.new_token(piece, (HALF + 1) * ROWS - 1, T)
             inner, outer = visibility.seen_by_all(rule, inputs.masks, piece.request, first, last)
             outer = gl.minimum(outer, piece.end)
+            if piece.end < 0:  # the last step's scores are dropped, so none need be hidden
+                inner, outer = -T.keys, T.keys
             ended_offset, offset = softmax.settle(offset, unit), gl.full_like(offset, NEVER)
             acquire(channels.q, turn)
             if V.fp8 is not None:

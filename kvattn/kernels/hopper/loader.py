@@ -36,27 +36,19 @@ def load_tiles(
     skip(values, n)  # the consumers' first step has no values
     rule = read_rule(schedule)
     piece, kv_head = collect(channels.pieces, turn, 1)
-    await_inputs(V.overlap)
     while piece.end >= 0:
         key, tiles = key_tiles(piece, T)
         first_owned = visibility.first_owned(rule, piece.request)
+        pages = _find_pages(piece, key, table, V, T)
+        await_inputs(V.overlap)
         for done in range(tiles):
             mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
-            pages, sticks_out = _find_pages(piece, key, table, V, T), _sticks_out(piece, first_owned, key, V, T)
+            sticks_out = _sticks_out(piece, first_owned, key, V, T)
             _copy(keys, n, reserve(keys, n), k_map, pages, kv_head, key, V, T)
             n += 1  # a tile's values are used one step after its keys
             full = reserve(values, n)
-            _copy(
-                values,
-                n,
-                values.full.index(gl.where(sticks_out, DETOUR, slot(values, n))),
-                v_map,
-                pages,
-                kv_head,
-                key,
-                V,
-                T,
-            )
+            landed = values.full.index(gl.where(sticks_out, DETOUR, slot(values, n)))
+            _copy(values, n, landed, v_map, pages, kv_head, key, V, T)
             if sticks_out:
                 mbarrier.wait(values.full.index(DETOUR), detours & 1)
                 _scrub(
@@ -65,6 +57,7 @@ def load_tiles(
                 mbarrier.arrive(full)
                 detours += 1
             key -= T.keys  # from the diagonal back
+            pages = _find_pages(piece, key, table, V, T)
         turn += 1
         piece, kv_head = collect(channels.pieces, turn, 1)
     skip(keys, n)  # and their last has no keys
@@ -75,7 +68,7 @@ def _find_pages(piece: Piece, key: gl.tensor, table: Matrix, V: gl.constexpr, T:
     """The page of each box, one to a lane. A box that no row sees gets -1, which TMA reads as zeros."""
     BOX: gl.constexpr = box_rows(V, T)
     first = key + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) * BOX
-    wanted = first < gl.minimum(piece.end, key + T.keys)
+    wanted = (first < gl.minimum(piece.end, key + T.keys)) & (key >= 0)
     if V.windowed:
         wanted &= (first + BOX > piece.begin) & (piece.end > piece.begin)
     return gl.load(matrix_row(table, piece.request.index) + (first.to(gl.uint32) // V.page_size), wanted, other=-1)

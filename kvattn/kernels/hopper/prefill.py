@@ -1,7 +1,4 @@
-"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, a loader and two consumers.
-
-With an fp8 cache, two more warps widen each tile on its way from the loader to the consumers.
-"""
+"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, a loader, stagers and two consumers."""
 
 from typing import Any, NamedTuple
 
@@ -11,11 +8,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvattn.common.checks import UNPAGED
-from kvattn.kernels.hopper.channels import TILE_LAYOUT, box_rows, make_channels, slab_width
+from kvattn.kernels.hopper.channels import STAGERS, TILE_LAYOUT, box_rows, make_channels, slab_width
 from kvattn.kernels.hopper.consumer import consume
 from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.scheduler import claim_pieces
-from kvattn.kernels.hopper.widener import WIDENERS, widen_tiles
+from kvattn.kernels.hopper.stager import stage
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Descriptor, Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
@@ -96,26 +93,14 @@ def _hopper_prefill(
         return
     channels = make_channels(k_map, v_map, V, T)
     fence_async_shared()
-    if V.fp8 is None:  # Gluon takes the partitions only as a literal list
-        gl.warp_specialize(
-            [
-                (consume, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T)),
-                (consume, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T)),
-                (load_tiles, (channels, schedule, k_map, v_map, inputs.table, V, T)),
-                (claim_pieces, (channels, schedule, inputs.q, V, T)),
-            ],
-            [4, 1, 1],
-            [232, 40, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T)),
-                (consume, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T)),
-                (load_tiles, (channels, schedule, k_map, v_map, inputs.table, V, T)),
-                (claim_pieces, (channels, schedule, inputs.q, V, T)),
-                (widen_tiles, (channels, V, T)),
-            ],
-            [4, 1, 1, WIDENERS],
-            [232, 40, 40, 40],
-        )
+    gl.warp_specialize(
+        [
+            (consume, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T)),
+            (consume, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T)),
+            (load_tiles, (channels, schedule, k_map, v_map, inputs.table, V, T)),
+            (claim_pieces, (channels, schedule, V, T)),
+            (stage, (channels, inputs.q, V, T)),
+        ],
+        [4, 1, 1, STAGERS],
+        [232, 40, 40, 40],
+    )

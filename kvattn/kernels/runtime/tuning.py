@@ -1,6 +1,6 @@
 """Launch settings, as pure functions of the variant and the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
@@ -61,29 +61,39 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     tallest = 16 if v.fp32 else 64 if gpu.hopper and width <= 256 else min(max(8192 // width, 16), 64)
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
-    lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
-    if lean:
-        tallest = max(min(4096 // width, tallest), lowest)
     columns = v.kv_heads * triton.cdiv(v.group, heads)
+    stages = _stages(v, gpu, tallest, keys)
+    if gpu.hopper and not v.fp32 and not v.fp8 and width <= 256:
+        low, tall = (_half_of_hopper(v, gpu, rows, heads) for rows in (lowest, tallest))
+        general, small = (2, low.keys, 4), (1, 2 * low.keys, 4)
+    else:
+        lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
+        low, tall = (
+            Tile(lowest, heads, keys),
+            Tile(max(min(4096 // width, tallest), lowest) if lean else tallest, heads, keys),
+        )
+        general = (4, keys, 2) if lean else (2, keys, 4)
+        small = (1, 4 * keys, 8) if lean and v.fp8_pairs and gpu.hopper else (1, 2 * keys, 4)
 
     def settings(per_processor: int, low_keys: int, warps: int) -> DecodeSettings:
-        # Hopper's products keep one more tile than the others do. Where two programs have no room for it, read less ahead.
-        crowded = tallest == 64 and per_processor * (64 + 6 * keys) * _row_bytes(v) > gpu.shared_bytes and gpu.hopper
-        stages = 3 if crowded else None
-        tall = Tile(tallest, heads, keys, stages) if tallest > lowest else None
-        options = Options(warps, _stages(v, gpu, tallest, keys), not v.fp32)
+        tiles = replace(low, keys=low_keys), tall if tall.rows > lowest else None
         workers = max(gpu.processors * per_processor // columns, 1)
-        return DecodeSettings(
-            Tile(lowest, heads, low_keys, None if tall else stages), tall, options, columns, workers, per_processor
-        )
+        return DecodeSettings(*tiles, Options(warps, stages, not v.fp32), columns, workers, per_processor)
 
-    general = settings(4, keys, 2) if lean else settings(2, keys, 4)
-    if invariant or v.fp32 or lowest > 16 or not _fits(v, gpu, tallest, 2 * keys):
-        return general, None
-    if v.fp8:
-        paired = lean and v.fp8_pairs and gpu.hopper  # only then is a tile of four times the keys known to fit
-        return general, settings(1, 4 * keys, 8) if paired else None
-    return general, settings(1, 2 * keys, 4)
+    # Two small programs must not fit on a processor, or some would get both while others had none.
+    held = 2 * small[1] * (v.head_width + v.value_width) * (1 if v.fp8 else 2)
+    pays = not (invariant or v.fp32) and lowest == 16 and (small[2] == 8 or not v.fp8)
+    alone = small[2] == 8 or gpu.shared_bytes < 2 * held < 2 * (gpu.shared_bytes - (32 << 10))
+    return settings(*general), settings(*small) if pays and alone else None
+
+
+def _half_of_hopper(v: Variant, gpu: Gpu, rows: int, heads: int) -> Tile:
+    """The longest tile for which two programs fit on a processor. Products of 64 rows keep a third tile of the cache."""
+    room, key_bytes = gpu.shared_bytes // 2 - rows * v.head_width * 2, (v.head_width + v.value_width) * 2
+    for keys in (128, 64, 32):
+        if (3 if rows == 64 else 2) * keys * key_bytes <= room:
+            return Tile(rows, heads, keys)
+    return Tile(rows, heads, 32, stages=3)
 
 
 def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:

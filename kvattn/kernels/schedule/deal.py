@@ -55,6 +55,16 @@ class _Survey(NamedTuple):
     long_keys: tl.tensor
 
 
+class _Totals(NamedTuple):
+    """Once every request has its parts."""
+
+    lives: tl.tensor
+    tokens: tl.tensor  # to be merged
+    many: tl.tensor  # as in the header, as is the next
+    most_parts: tl.tensor
+    rows: tl.tensor  # of `Parts`
+
+
 def deal(gpu: Gpu, schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: Policy) -> None:
     """If `room.members` is not 0, `sharing.claim` must have come just before."""
     launch(_deal, gpu, (1, 1, 1), _OPTIONS, schedule, ledger, room, batch, policy, gpu.at_least(90))
@@ -71,24 +81,25 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     ranges, short_keys, largest = _list_ranges(ledger, batch, policy, requests, groups, survey.talls)
     talls = tl.where((survey.talls > 0) | (largest > policy.low_len), groups + survey.talls, 0)
 
-    prefill = Division(tl.full([], 2**30, tl.int32), tl.cast(policy.processors, tl.int32), tl.zeros([], tl.float32))
+    never = tl.zeros([], tl.float32)
+    prefill = Division(tl.full([], 2**30, tl.int32), tl.cast(policy.processors, tl.int32), never, never)
     if not policy.scoring and not policy.invariant:
         if longs > 0:
-            meanwhile = tl.where((policy.side_by_side != 0) & (largest <= policy.short_len), short_keys, 0)
+            decode = short_keys + ranges * policy.restart * policy.tile
+            meanwhile = tl.where((policy.side_by_side != 0) & (largest <= policy.short_len), decode, 0)
             prefill = long.divide(batch, policy, room, survey.long_work, meanwhile.to(tl.float32))
     shares = short.choose_shares(ledger, policy, ranges, prefill)
     line = short.place_ranges(ledger, policy, ranges, shares)
     tl.debug_barrier()
-    lives, tokens, most_parts, fits = _open_accounts(
-        schedule, ledger, room, batch, policy, requests, groups, prefill.limit
-    )
+    totals = _open_accounts(schedule, ledger, batch, policy, requests, groups, prefill.limit)
     tl.debug_barrier()
 
+    fits = totals.rows <= room.parts  # always, but a mistake in that sum must not write out of bounds
     broken, long_pieces = survey.broken | ~fits, tl.zeros([], tl.int32)
     if fits:
-        short.list_pieces(schedule, ledger, policy, ranges, shares, line, talls, tokens)
+        short.list_pieces(schedule, ledger, policy, ranges, shares, line, talls, totals.tokens)
         if not policy.scoring:
-            _list_tokens(schedule, ledger, batch, policy, groups, tokens)
+            _list_tokens(schedule, ledger, batch, policy, groups, totals)
             if longs > 0:
                 long_pieces = long.list_long(schedule, ledger, batch, policy, prefill.limit, survey.widest)
 
@@ -99,11 +110,12 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     records.write_rule(schedule, batch.rule)
     tl.store(at + records.HAS_SLOTS, batch.has_slots)
     tl.store(at + records.HAS_POSITIONS, batch.has_positions)
-    tl.store(at + records.LIVE_COUNT, tl.where(broken, 0, lives))
+    tl.store(at + records.LIVE_COUNT, tl.where(broken, 0, totals.lives))
     tl.store(at + records.LONG_COUNT, longs)
-    tl.store(at + records.TOKEN_COUNT, tl.where(broken, 0, tokens))
+    tl.store(at + records.TOKEN_COUNT, tl.where(broken, 0, totals.tokens))
+    tl.store(at + records.MANY, tl.where(broken, 0, totals.many))
     # This sets the order in which parts are added up.
-    tl.store(at + records.MOST_PARTS, _INVARIANT_PARTS if policy.invariant else most_parts)
+    tl.store(at + records.MOST_PARTS, _INVARIANT_PARTS if policy.invariant else totals.most_parts)
     tl.store(at + records.CHAINS, tl.where(broken, 0, line.chains))
     tl.store(at + records.LONG_PIECES, long_pieces)
     tl.store(at + records.PROGRAMS, prefill.programs)
@@ -180,7 +192,7 @@ def _list_ranges(
         low_number, low_end = run_on(low_end, load.short & ~tall)
         number = tl.where(tall, tall_number, low_number)
         write_range(ledger, number, Range(request, begin // policy.tile * policy.tile, load.keys, index), load.short)
-        write_account(ledger, index, Account(number, 0, 0, 0, 0), index < requests)
+        write_account(ledger, index, Account(number, 0, 0, 0, 0, 0), index < requests)
     tl.debug_barrier()
     return low_end, tl.sum(keys), tl.max(largest)
 
@@ -189,20 +201,15 @@ def _list_ranges(
 def _open_accounts(
     schedule: Schedule,
     ledger: Ledger,
-    room: Room,
     batch: Batch,
     policy: Policy,
     requests: tl.tensor,
     groups: tl.tensor,
     limit: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Give each request its parts, and list the live ones.
-
-    Return how many those are, the tokens to merge, the most parts of any, and whether the room holds them. It is sized
-    so that it does, but this is what keeps a mistake in that sum from writing out of bounds.
-    """
+) -> _Totals:
+    """Give each request its parts, and list the live ones."""
     lives, tokens, most = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
-    rows = tl.zeros([], tl.int64)
+    many, rows = tl.zeros([], tl.int32), tl.zeros([], tl.int64)
     for start in range(0, requests, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)
         load, number = measure(batch, policy, index), read_account(ledger, index, index < requests).range
@@ -217,25 +224,38 @@ def _open_accounts(
         q_len = load.request.q_len
         rank, lives = run_on(lives, q_len > 0)
         first_token, tokens = run_on(tokens, tl.where(parts > 0, q_len, 0))
+        many_before, many = run_on(many, tl.where(_many(parts, policy), q_len, 0))
         first_part, rows = run_on(rows, parts.to(tl.int64) * q_len * policy.q_heads)
         most = tl.maximum(most, tl.max(parts))
-        write_account(ledger, index, Account(number, first_token, first_part, parts, rank), index < requests)
+        write_account(
+            ledger, index, Account(number, first_token, many_before, first_part, parts, rank), index < requests
+        )
         write_live(schedule, rank, Live(load.request, index, load.broken, load.kind, first_part, parts), q_len > 0)
-    return lives, tokens, most, rows <= room.parts
+    return _Totals(lives, tokens, many, most, rows)
+
+
+@triton.jit
+def _many(parts: tl.tensor, policy: Policy) -> tl.tensor:
+    """Under batch invariance every token counts as such, since the others' way depends on how many they are."""
+    return parts > (0 if policy.invariant else records.FEW_PARTS)
 
 
 @triton.jit
 def _list_tokens(
-    schedule: Schedule, ledger: Ledger, batch: Batch, policy: Policy, groups: tl.tensor, tokens: tl.tensor
+    schedule: Schedule, ledger: Ledger, batch: Batch, policy: Policy, groups: tl.tensor, totals: _Totals
 ) -> None:
     """A token's parts are its own range's, and then each of its groups'."""
+    tokens = totals.tokens
     for start in range(0, tokens, AT_ONCE):
         number = start + tl.arange(0, AT_ONCE)
         wanted, index = number < tokens, find_account(ledger, batch.requests, number)
         load, account = measure(batch, policy, index), read_account(ledger, index, None)
         new = number - account.first_token
         token, part = load.request.first_token + new, account.first_part + new * policy.q_heads * account.parts
-        write_token(schedule, number, Token(load.request, token, new, part, account.parts), wanted)
+        place = tl.where(
+            _many(account.parts, policy), account.many_before + new, totals.many + number - account.many_before
+        )
+        write_token(schedule, place, Token(load.request, token, new, part, account.parts), wanted)
         part += read_place(ledger, account.range, load.short).cuts
         for level in range(tl.where(groups > 0, LEVELS, 0)):
             joined, group_index, seat = sharing.find_group(ledger, index, level, wanted & load.short)

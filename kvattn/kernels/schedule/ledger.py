@@ -29,6 +29,7 @@ class Ledger(NamedTuple):
     accounts_at: int  # one for each request
     ranges_at: int  # the groups', then those of the short requests that need a tall tile, then the others'
     places_at: int  # one for each range
+    shares_at: int  # even: an int64 for each worker and one more, where its share of the line starts
 
 
 class Claim(NamedTuple):
@@ -47,6 +48,7 @@ class Account(NamedTuple):
 
     range: tl.tensor  # of the keys that it reads alone, if it is short
     first_token: tl.tensor  # among those to be merged
+    many_before: tl.tensor  # of the tokens before that one, those in many parts
     first_part: tl.tensor
     parts: tl.tensor
     rank: tl.tensor  # among the live requests
@@ -132,3 +134,8 @@ def write_place(ledger: Ledger, index: tl.tensor, record: Place, wanted: tl.tens
 def find_place(ledger: Ledger, ranges: tl.tensor, piece: tl.tensor) -> tl.tensor:
     """The range that has this piece."""
     return search(ledger.data + (ledger.places_at + _FIRST_PIECE), PLACE_WORDS, ranges, piece)
+
+
+@triton.jit
+def share_at(ledger: Ledger, worker: tl.tensor) -> tl.tensor:
+    return (ledger.data + ledger.shares_at).to(tl.pointer_type(tl.int64)) + worker

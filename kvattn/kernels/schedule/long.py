@@ -22,6 +22,7 @@ from kvattn.kernels.tiles import visibility
 _SPLIT_KEYS = tl.constexpr(policies.SPLIT_KEYS)
 _TRIED = tl.constexpr(32)  # limits. The first splits nothing, and the last is a sixth of a processor's share.
 _BUCKETS = tl.constexpr(16)  # by cost, two to an octave
+_EDGE_KEYS = tl.constexpr(128)
 _UNLIMITED = tl.constexpr(2**30)
 
 
@@ -30,7 +31,17 @@ class Division(NamedTuple):
 
     limit: tl.tensor  # on the keys of a piece
     programs: tl.tensor  # that take pieces
-    time: tl.tensor  # until they are done, in the unit of `Costs`; 0 if decode starts only then
+    first_free: tl.tensor  # when the first of them is done, and the last, in the unit of `Costs`
+    last_free: tl.tensor  # 0 if decode starts only then
+
+
+class _Pieces(NamedTuple):
+    """Their times. The middle two are means over the requests, weighted by work."""
+
+    total: tl.tensor
+    typical: tl.tensor
+    smallest: tl.tensor
+    longest: tl.tensor
 
 
 @triton.jit
@@ -44,44 +55,60 @@ def divide(batch: Batch, policy: Policy, room: Room, work: tl.tensor, decode_key
     limits = tl.where((tried == 0) | (room.split_pieces == 0), _UNLIMITED, tl.maximum(limits, _SPLIT_KEYS))
 
     zero = tl.zeros([_TRIED], tl.float32)
-    total, squares, longest, split = zero, zero, zero, zero
+    total, squares, lows, longest, split = zero, zero, zero, zero, zero
     for start in range(0, batch.requests, AT_ONCE):
         load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
-        widest, mean = _widest(load, batch)[:, None], visibility.mean_reach(batch.rule, load.request)
-        splits = _splits(widest, limits[None, :]).to(tl.float32)
-        pieces, extra = (
-            load.pieces[:, None].to(tl.float32) * splits,
-            costs.start + tl.where(splits > 1, costs.part, 0.0),
-        )
+        fewest, mean, most = visibility.row_reach(batch.rule, load.request)
+        splits = _splits(most[:, None], limits[None, :]).to(tl.float32)
+        pieces = load.pieces[:, None].to(tl.float32) * splits
+        extra = _overhead(load, batch, policy)[:, None] + tl.where(splits > 1, costs.part, 0.0)
         each = mean[:, None] / splits + extra
         total += tl.sum(pieces * each, 0)
         squares += tl.sum(pieces * each * each, 0)
-        longest = tl.maximum(longest, tl.max(tl.where(pieces > 0, widest / splits + extra, 0.0), 0))
+        lows += tl.sum(pieces * each * (fewest[:, None] / splits + extra), 0)
+        longest = tl.maximum(longest, tl.max(tl.where(pieces > 0, most[:, None] / splits + extra, 0.0), 0))
         split += tl.sum(tl.where(splits > 1, pieces, 0.0), 0)
 
-    # The pieces are taken to be alike, each of the size that the typical unit of work is in.
-    typical = squares / total
-    alike = total / typical - 0.01
+    pieces = _Pieces(total, squares / total, lows / total, longest)
     shared = tl.maximum(total + decode_keys * costs.decode, decode_keys * costs.memory) / processors
-    span = tl.maximum(tl.ceil(alike / processors) * typical, longest)
-    times = tl.maximum(tl.where(decode_keys > 0, span / costs.lead, span), shared)
-    times = tl.where(split <= room.split_pieces, times + tl.where(split > 0, costs.start, 0.0), float("inf"))
+    times = tl.maximum(_span(pieces, processors), shared)
+    times = tl.where(split <= room.split_pieces, times + tl.where(split > 0, costs.part, 0.0), float("inf"))
     best = tried == tl.argmin(times, 0)
 
-    rounds = tl.maximum(tl.floor(times * costs.lead / typical), 1.0)
-    programs = tl.ceil(alike / rounds)
-    time = tl.maximum(tl.ceil(alike / programs) * typical, longest)
-    programs, time = tl.sum(tl.where(best, programs, 0.0)), tl.sum(tl.where(best, time, 0.0))
-    together = (decode_keys > 0) & (
-        programs * policy.per_processor + policy.columns <= processors * policy.per_processor
+    # The fewest programs that end in time, by either of the bounds in `_span`.
+    deadline = tl.maximum(times * costs.lead, longest)
+    in_rounds = (total / pieces.typical - 0.01) / tl.maximum(tl.floor(deadline / pieces.typical), 1.0)
+    programs = tl.ceil(tl.minimum(in_rounds, total / tl.maximum(deadline - pieces.smallest, 1.0)))
+    spare = (processors - programs) * policy.per_processor >= policy.columns
+    programs = tl.where((decode_keys > 0) & spare, programs, processors)
+    last = _span(pieces, programs)
+    first = tl.maximum(2 * total / programs - last, pieces.smallest)  # so that their mean is right
+    first, last = tl.sum(tl.where(best, tl.minimum(first, last), 0.0)), tl.sum(tl.where(best, last, 0.0))
+    return Division(
+        tl.sum(tl.where(best, limits, 0)),
+        tl.sum(tl.where(best, programs, 0.0)).to(tl.int32),
+        costs.first + first * costs.late,
+        tl.where(decode_keys > 0, costs.first + last * costs.late, 0.0),
     )
-    programs = tl.where(together, programs, processors).to(tl.int32)
-    return Division(tl.sum(tl.where(best, limits, 0)), programs, tl.where(together, time, 0.0))
+
+
+@triton.jit
+def _span(pieces: _Pieces, programs: tl.tensor) -> tl.tensor:
+    """Like pieces go in whole rounds. Unlike ones go largest first, so the programs end within a small one's time."""
+    rounds = tl.ceil((pieces.total / pieces.typical - 0.01) / programs)
+    return tl.maximum(tl.minimum(rounds * pieces.typical, pieces.total / programs + pieces.smallest), pieces.longest)
+
+
+@triton.jit
+def _overhead(load: Load, batch: Batch, policy: Policy) -> tl.tensor:
+    """Of each piece. Under a window it has a partly hidden tile at both ends."""
+    return policy.costs.start + tl.where(batch.rule.left < load.request.kv_len, _EDGE_KEYS, 0)
 
 
 @triton.jit
 def work_of(load: Load, batch: Batch, policy: Policy) -> tl.tensor:
-    return load.pieces.to(tl.float32) * (visibility.mean_reach(batch.rule, load.request) + policy.costs.start)
+    mean = visibility.row_reach(batch.rule, load.request)[1]
+    return load.pieces.to(tl.float32) * (mean + _overhead(load, batch, policy))
 
 
 @triton.jit
@@ -123,7 +150,7 @@ def list_long(
 @triton.jit
 def _widest(load: Load, batch: Batch) -> tl.tensor:
     """About the most keys that one of a request's pieces has, unsplit."""
-    return tl.minimum(visibility.reach(batch.rule, load.request), 2 * visibility.mean_reach(batch.rule, load.request))
+    return visibility.row_reach(batch.rule, load.request)[2]
 
 
 @triton.jit

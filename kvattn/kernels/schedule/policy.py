@@ -17,10 +17,12 @@ class Costs(NamedTuple):
     """Times. The unit is what one processor takes for one key of a piece of prefill."""
 
     start: float  # of a piece of prefill
+    first: float  # more for a program's first piece, whose loads nothing hides
     part: float  # leaving that piece's parts, and merging them
     decode: float  # one processor's time for a key of decode, while memory keeps up
     memory: float  # the same while all processors share the memory's rate
     lead: float  # beside decode, prefill is given the processors to end after this share of the step
+    late: float  # and is taken to end this many times later than it would alone
     wide: float  # a key for each tile of a group that has several, over a key of decode: most come from L2
 
 
@@ -49,7 +51,16 @@ def for_attention(
     """`keys` are in a tile of the general settings."""
     channels, size = v.head_dim + v.value_dim, 1 if v.fp8 else 4 if v.fp32 else 2
     memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * gpu.bytes_per_second)
-    costs = Costs(start=38400 / channels, part=200.0, decode=size / 2, memory=memory, lead=0.85, wide=0.7)
+    costs = Costs(
+        start=56000 / channels,
+        first=76000 / channels,
+        part=200.0,
+        decode=0.4 * size,
+        memory=memory,
+        lead=0.85,
+        late=1.1,
+        wide=0.8,
+    )
     return Policy(
         v.q_heads,
         v.kv_heads,
@@ -63,7 +74,7 @@ def for_attention(
         settings.per_processor,
         tile,
         min_share=max(4 * keys // tile, 1),
-        restart=int(4 * keys // tile > 1),
+        restart=2 * keys // tile,
         side_by_side=int(side_by_side),
         invariant=invariant,
     )

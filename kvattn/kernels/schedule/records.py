@@ -26,6 +26,7 @@ PROGRAMS = tl.constexpr(14)  # of a persistent prefill kernel that take pieces; 
 TICKET = tl.constexpr(15)  # that kernel's next piece; 0 between launches
 KEYS_NEEDED, KEYS_READ = tl.constexpr(16), tl.constexpr(18)  # int64, as `PlanStats` has them
 GROUPS = tl.constexpr(20)  # of requests that read a range together
+MANY = tl.constexpr(21)  # tokens in over `FEW_PARTS` parts. They are listed first, and merged in another way.
 HEADER_WORDS = tl.constexpr(32)
 
 # The kinds of request, for summary decode.
@@ -34,6 +35,7 @@ SHORT = tl.constexpr(1)  # dense, unless the caller selects its blocks
 SPARSE = tl.constexpr(2)
 
 NONE = tl.constexpr(-1)
+FEW_PARTS = tl.constexpr(8)
 
 
 class Schedule(NamedTuple):

@@ -25,11 +25,12 @@ from kvattn.kernels.schedule.ledger import (
     read_account,
     read_place,
     read_range,
+    share_at,
     write_place,
 )
 from kvattn.kernels.schedule.long import Division
 from kvattn.kernels.schedule.policy import Policy
-from kvattn.kernels.schedule.records import NONE, Piece, Schedule, write_piece
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, search, write_piece
 from kvattn.kernels.tiles.visibility import Request
 
 _INVARIANT_PARTS = tl.constexpr(policies.INVARIANT_PARTS)
@@ -38,13 +39,19 @@ _WIDE_START = tl.constexpr(3.0)  # tiles: starting a piece of a wide group, and 
 
 
 class Shares(NamedTuple):
-    """In tiles, and all int64."""
+    """What was decided for decode."""
 
-    limit: tl.tensor  # on a piece that is off the line
+    limit: tl.tensor  # on the tiles of a piece that is off the line
     whole: tl.tensor  # bool: every range is
-    early: tl.tensor  # how many workers take the first share; the others take the second
-    early_share: tl.tensor
-    late_share: tl.tensor
+    workers: tl.tensor  # that have a share of the line, which the ledger lists
+
+
+class _Starts(NamedTuple):
+    """When the workers come to the line, in tiles: some at once, and the others evenly from `first` to `last`."""
+
+    early: tl.tensor
+    first: tl.tensor
+    last: tl.tensor
 
 
 class Line(NamedTuple):
@@ -58,32 +65,66 @@ class Line(NamedTuple):
 
 @triton.jit
 def choose_shares(ledger: Ledger, policy: Policy, ranges: tl.tensor, prefill: Division) -> Shares:
-    narrow, starts, wide = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    narrow, restarts, wide = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for start in range(0, ranges, AT_ONCE):
         tiles, row_tiles = _size(ledger, policy, start + tl.arange(0, AT_ONCE), ranges)
         narrow += tl.sum(tl.where(row_tiles == 1, tiles, 0))
-        starts += tl.sum((row_tiles == 1).to(tl.int64)) * policy.restart
+        restarts += tl.sum((row_tiles == 1).to(tl.int64)) * policy.restart
         wide += tl.sum(tl.where(row_tiles > 1, tiles * row_tiles, 0))
 
-    workers = tl.cast(policy.workers, tl.int64)
-    early, delay, limit = workers, tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    early, limit = tl.cast(policy.workers, tl.int32), tl.zeros([], tl.int64)
+    first, last = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     if wide > 0:
-        limit, early, delay = _fit_wide(ledger, policy, ranges, wide, narrow + starts)
-    elif prefill.time > 0:
+        limit, early, first = _fit_wide(ledger, policy, ranges, wide, narrow + restarts)
+        last = first
+    elif prefill.last_free > 0:
         free = policy.processors - prefill.programs
-        early = tl.minimum(free * policy.per_processor // policy.columns, policy.workers).to(tl.int64)
+        early = tl.minimum(free * policy.per_processor // policy.columns, policy.workers)
         per_key = tl.maximum(policy.costs.decode, policy.costs.memory * free / policy.processors)
-        delay = (prefill.time / (per_key * policy.per_processor * policy.tile)).to(tl.int64)
+        per_tile = per_key * policy.per_processor * policy.tile
+        first, last = prefill.first_free / per_tile, prefill.last_free / per_tile
+        if early == 0:
+            first, last = 0.0, last - first
 
-    share = tl.cdiv(narrow + starts + (workers - early) * delay, workers)
-    if (early < workers) & (share - delay < policy.min_share):  # the late ones would have too little to do
-        workers, share, delay = early, tl.cdiv(narrow + starts, early), delay * 0
-    share = tl.maximum(share, policy.min_share)
+    workers, share, delay = _fill_line(ledger, policy, narrow + restarts, _Starts(early, first, last))
     whole = tl.full([], policy.invariant, tl.int1)
-    if (wide == 0) & (delay == 0):
-        limit = _fit_whole(ledger, policy, ranges, narrow, workers)
+    if (wide == 0) & (delay <= share // 16):
+        limit = _fit_whole(ledger, policy, ranges, narrow, tl.maximum(workers, early))
         whole |= limit <= share + share // 16 + 1
-    return Shares(limit, whole, early, share, tl.maximum(share - delay, policy.min_share))
+    return Shares(limit, whole, workers)
+
+
+@triton.jit
+def _fill_line(
+    ledger: Ledger, policy: Policy, length: tl.tensor, starts: _Starts
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """List shares that end together, for as many workers as then have enough to do.
+
+    Return how many those are, the share of the first, and the delay of the last.
+    """
+    workers, delays, their_delays = tl.full([], 1, tl.int32), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    for start in range(0, policy.workers, AT_ONCE):
+        worker = start + tl.arange(0, AT_ONCE)
+        delay = _delay(policy, starts, worker)
+        before, delays = run_on(delays, delay)
+        busy = (worker < policy.workers) & (length + before > worker * (delay + policy.min_share))
+        workers = tl.maximum(workers, tl.max(tl.where(busy, worker + 1, 0)))
+        their_delays = tl.maximum(their_delays, tl.max(tl.where(busy, before + delay, 0)))
+    last = _delay(policy, starts, workers - 1)
+    end, position = tl.maximum(tl.cdiv(length + their_delays, workers), last + policy.min_share), tl.zeros([], tl.int64)
+    for start in range(0, workers + 1, AT_ONCE):
+        worker = start + tl.arange(0, AT_ONCE)
+        begin, position = run_on(position, end - _delay(policy, starts, worker))
+        tl.store(share_at(ledger, worker), begin, worker <= workers)
+    tl.debug_barrier()
+    return workers, end, last
+
+
+@triton.jit
+def _delay(policy: Policy, starts: _Starts, worker: tl.tensor) -> tl.tensor:
+    """A worker starts with the last of its programs."""
+    late = (worker + 1 - starts.early) / tl.maximum(policy.workers - starts.early, 1)
+    return tl.where(late > 0, starts.first + (starts.last - starts.first) * late, 0.0).to(tl.int64)
 
 
 @triton.jit
@@ -118,7 +159,7 @@ def _fit_wide(
     best = tried == tl.argmin(times, 0)
     early = workers - tl.sum(tl.where(best, pieces, 0)) % workers
     delay = tl.where(early < workers, tl.sum(tl.where(best, each, 0.0)), 0.0)
-    return tl.sum(tl.where(best, limits, 0)), early, delay.to(tl.int64)
+    return tl.sum(tl.where(best, limits, 0)), early.to(tl.int32), delay
 
 
 @triton.jit
@@ -132,13 +173,16 @@ def place_ranges(ledger: Ledger, policy: Policy, ranges: tl.tensor, shares: Shar
         low, length = run_on(length, tl.where(on_line, tiles + policy.restart, 0))
         low += policy.restart
         limit = tl.maximum(tl.cdiv(tiles, _INVARIANT_PARTS), 8) if policy.invariant else shares.limit
-        cuts = tl.where(on_line, _worker(shares, low + tiles - 1) - _worker(shares, low) + 1, _cuts(tiles, limit))
+        cuts = _cuts(tiles, limit)
+        if not shares.whole:
+            cuts = tl.where(on_line, _worker(ledger, shares, low + tiles - 1) - _worker(ledger, shares, low) + 1, cuts)
         first_piece, pieces = run_on(pieces, row_tiles * cuts)
         first_chain, chains = run_on(chains, tl.where(on_line, 0, row_tiles * cuts))
         rank, lined = run_on(lined, on_line)
         place = Place(first_piece, cuts, tl.where(on_line, NONE, first_chain), low & 0x7FFFFFFF, low >> 31, rank)
         write_place(ledger, index, place, index < ranges)
-    return Line(pieces, chains, chains + tl.where(lined > 0, _worker(shares, length - 1) + 1, 0).to(tl.int32), lined)
+    workers = tl.where(lined > 0, _worker(ledger, shares, length - 1) + 1, 0).to(tl.int32)
+    return Line(pieces, chains, chains + workers, lined)
 
 
 @triton.jit
@@ -163,10 +207,12 @@ def list_pieces(
         cut, row_tile = number // row_tiles, number % row_tiles
 
         low = (place.line_high.to(tl.int64) << 31) + place.line_low
-        worker, on_line = _worker(shares, low) + cut, place.first_chain == NONE
-        first = tl.where(on_line, tl.maximum(_line_start(shares, worker) - low, 0), cut * tiles // place.cuts)
-        last = tl.where(on_line, _line_start(shares, worker + 1) - low, (cut + 1) * tiles // place.cuts)
-        continues = on_line & (place.line_rank > 0) & (low - policy.restart > _line_start(shares, worker))
+        worker, on_line = _worker(ledger, shares, low) + cut, place.first_chain == NONE
+        share_begin = tl.load(share_at(ledger, worker), on_line & wanted, other=0)
+        share_end = tl.load(share_at(ledger, worker + 1), on_line & wanted, other=0)
+        first = tl.where(on_line, tl.maximum(share_begin - low, 0), cut * tiles // place.cuts)
+        last = tl.where(on_line, share_end - low, (cut + 1) * tiles // place.cuts)
+        continues = on_line & (place.line_rank > 0) & (low - policy.restart > share_begin)
         at = tl.where(on_line, line.first_chain + worker, place.first_chain + number)
         at = tl.where(continues, line.chains + place.line_rank, at)
         goes_on = on_line & (place.line_rank + 1 < line.ranges) & (last > tiles + policy.restart)
@@ -202,14 +248,6 @@ def _cuts(tiles: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _worker(shares: Shares, position: tl.tensor) -> tl.tensor:
+def _worker(ledger: Ledger, shares: Shares, position: tl.tensor) -> tl.tensor:
     """Whose share has this tile of the line."""
-    late = position - shares.early * shares.early_share
-    return tl.where(late < 0, position // shares.early_share, shares.early + late // shares.late_share)
-
-
-@triton.jit
-def _line_start(shares: Shares, worker: tl.tensor) -> tl.tensor:
-    return (
-        tl.minimum(worker, shares.early) * shares.early_share + tl.maximum(worker - shares.early, 0) * shares.late_share
-    )
+    return search(share_at(ledger, 0), 1, shares.workers, position)

@@ -54,9 +54,10 @@ def allocate(bounds: Bounds, policy: Policy, shares: bool, device: torch.device)
     accounts_at = claims_at + shares * requests * _LEVELS * ledger.CLAIM_WORDS.value
     ranges_at = accounts_at + requests * ledger.ACCOUNT_WORDS.value
     places_at = ranges_at + ranges * ledger.RANGE_WORDS.value
-    data = torch.empty(places_at + ranges * ledger.PLACE_WORDS.value, dtype=torch.int32, device=device)
+    shares_at = (places_at + ranges * ledger.PLACE_WORDS.value + 1) // 2 * 2
+    data = torch.empty(shares_at + 2 * (workers + 1), dtype=torch.int32, device=device)
     return Space(
         Schedule(data, requests, tokens_at),
-        Ledger(data, claims_at, accounts_at, ranges_at, places_at),
+        Ledger(data, claims_at, accounts_at, ranges_at, places_at, shares_at),
         Room(members, split_pieces, parts),
     )

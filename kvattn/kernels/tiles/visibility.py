@@ -77,11 +77,11 @@ def reach(rule: Rule, request: Request) -> tl.tensor:
 
 
 @triton.jit
-def mean_reach(rule: Rule, request: Request) -> tl.tensor:
-    """About how many keys one of its rows sees."""
-    keys = reach(rule, request)
-    seen = tl.where(rule.right == 0, keys - tl.minimum(request.q_len, keys) // 2, keys)
-    return tl.minimum(seen, rule.left + rule.right + 1)
+def row_reach(rule: Rule, request: Request) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """About the fewest keys that one of its rows sees, the mean, and the most."""
+    keys, band = reach(rule, request), rule.left + rule.right + 1
+    hidden = tl.where(rule.right == 0, tl.minimum(request.q_len, keys), 0)
+    return tl.minimum(keys - hidden, band), tl.minimum(keys - hidden // 2, band), tl.minimum(keys, band)
 
 
 @triton.jit

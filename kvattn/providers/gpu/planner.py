@@ -93,7 +93,7 @@ class Planner:
 
     def plan(self, step: Step, work: GpuWork | None) -> GpuWork:
         requests, table, queried = step.kv_lens.shape[0], Matrix.of(step.block_table), _queried(step)
-        mode = self._small if self._small and requests <= self._small.policy.workers else self.general
+        mode = self._mode(requests, queried.longest if queried else step.max_query_len)
         kv_len = step.max_kv_len if step.lengths is None else arrays.extent(step.lengths.kv_lens)[1]
         shares = self._shares and requests > 1 and step.bits is None
         if work is None:
@@ -133,6 +133,11 @@ class Planner:
         if work.static and not queried and tokens > settings.workers * max(longest, 1):  # q has room for many requests
             settings = self.general.settings
         return Launches(long_pieces, settings, True, longest)
+
+    def _mode(self, requests: int, longest: int) -> Mode:
+        """A tall tile, or a step with prefill in it, needs two programs to keep a processor busy."""
+        small = self._small
+        return small if small and requests <= small.policy.workers and longest <= small.policy.low_len else self.general
 
     def _allocate(self, bounds: Bounds, mode: Mode, shares: bool) -> tuple[Space, Parts]:
         made = space.allocate(bounds, mode.policy, shares, self._device)

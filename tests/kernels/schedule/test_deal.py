@@ -78,7 +78,7 @@ def check_decode(made, spec, requests, table):
                 covered[request, new].append((piece.begin, piece.end))
                 written[starts[request] + new].append(part)
 
-    merged = {token.first_token + token.new: token for token in read.merged()}
+    merged = {token.token: token for token in read.merged()}
     short = [(index, *each) for index, each in enumerate(requests) if 0 < each[0] <= read.policy.short_len]
     assert covered.keys() == {(index, new) for index, q_len, _ in short for new in range(q_len)}
     for (request, new), ranges in covered.items():
