@@ -28,7 +28,7 @@ test-engines: test-vllm test-sglang test-transformers
 test-vllm test-sglang: test-%: .venv-%/ready
 	$(ENGINE_ENV) .venv-$*/bin/python -m pytest tests/integrations/$* $(ARGS)
 
-# The newest release that we claim, which vLLM's environment has, and then the oldest.
+# The release that vLLM's environment has, and then the oldest that we claim. `make test` has the newest.
 test-transformers: .venv-vllm/ready .venv-vllm/oldest/ready
 	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest tests/integrations/test_transformers.py $(ARGS)
 	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \

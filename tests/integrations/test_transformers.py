@@ -107,6 +107,16 @@ def test_beam_search(kind):
     assert_same(eager.generate(**BATCH, **options), ours.generate(**BATCH, **options))
 
 
+def test_beams_read_a_long_prompt_once(monkeypatch):
+    eager, ours = pair("llama")
+    plans, plan = [], AttentionBackend.plan
+    monkeypatch.setattr(AttentionBackend, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    batch, options = left_padded(models.prompts(390)), GREEDY | {"num_beams": 4, "max_new_tokens": 3}
+    assert_same(eager.generate(**batch, **options), ours.generate(**batch, **options))
+    stats = plans[-1].stats()
+    assert stats.keys_needed - stats.keys_read == 3 * 384
+
+
 def test_repeated_calls_do_not_affect_each_other():
     eager, ours = pair("gemma2")
     for batch in (BATCH, ONE, BATCH):
@@ -345,6 +355,16 @@ def test_embedders_and_rerankers(head, use_cache):
     assert ours.config._attn_implementation == "kvattn"
     real = BATCH["attention_mask"].bool() if head == "Model" else slice(None)
     assert_close(ours(**BATCH)[0][real], eager(**BATCH)[0][real])
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_an_embedder_may_attend_both_ways_but_not_within_a_window(use_cache):
+    real, inputs = BATCH["attention_mask"].bool(), BATCH | {"use_cache": use_cache}
+    eager, ours = pair("qwen3", is_causal=False)
+    assert_close(got := ours(**inputs).logits[real], eager(**inputs).logits[real])
+    assert (got - pair("qwen3")[0](**inputs).logits[real]).abs().max() > 0.1
+    with pytest.raises(ValueError, match="a window that reaches both ways"):
+        pair("mistral", is_causal=False)[1](**inputs)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

@@ -77,7 +77,8 @@ def describe(
     if not windows:
         raise ValueError(
             "kvattn serves causal attention, with or without a sliding window that spans no padding. This step has "
-            "another pattern, such as packed sequences, chunked attention, or image tokens that see each other."
+            "another pattern, such as packed sequences, chunked attention, a window that reaches both ways, or image "
+            "tokens that see each other."
         )
     return Mask(real.clone(), windows)
 

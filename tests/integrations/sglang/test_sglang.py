@@ -14,7 +14,7 @@ from sglang.srt.models.gemma3_mm import Gemma3ForConditionalGeneration
 
 from kvattn.integrations.sglang.layer import check_model, spec_of
 from tests.integrations import models
-from tests.integrations.sglang import graph_hooks
+from tests.integrations.sglang import graph_hooks, saved_keys
 
 OPTIONS = {
     "attention_backend": "kvattn",
@@ -70,13 +70,19 @@ def test_smollm2_with_chunks_mixed_batches_and_a_prefix_hit():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [("granite_swa", {"attention_backend": graph_hooks.NAME}), ("gemma2", {"page_size": 1})],
-    ids=["windows and sinks through the graph hooks", "windows and a cap in pages of one"],
+    ("kind", "options", "shares"),
+    [
+        ("granite_swa", {"attention_backend": graph_hooks.NAME}, True),
+        ("gemma2", {"page_size": 1}, True),
+        ("llama", {"attention_backend": "kvattn_unshared"}, False),
+    ],
+    ids=["windows and sinks through the graph hooks", "windows and a cap in pages of one", "with sharing off"],
 )
-def test_features(saved, kind, options):
-    model, prompts = saved(kind), models.prompts(5, 105, 1, 40, 17)
-    assert_matches(model, prompts, answer(model.name_or_path, prompts, **options))
+def test_features_and_a_prefix_that_four_requests_share(saved, capfd, kind, options, shares):
+    model, (prefix, *endings) = saved(kind), models.prompts(384, 1, 2, 9, 20, seed=1)
+    first, second = [*models.prompts(5, 105, 1, 40, 17), prefix], [prefix + ending for ending in endings]
+    assert_matches(model, first + second, answer(model.name_or_path, first, second, **options))
+    assert saved_keys.most(capfd.readouterr().err) == (3 * len(prefix) if shares else 0)
 
 
 @pytest.mark.parametrize(
