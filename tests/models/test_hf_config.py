@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import types
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary
+from tests.models.page import PAGE
 from tests.support.harness import BF16, DEVICE, FP32, make_backend, make_spec
 
 ORIGINAL = {"original_max_position_embeddings": 512}
@@ -28,6 +30,8 @@ SCALINGS = [
     {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5, **ORIGINAL},
     {"type": "longrope", **LONGROPE},
     {"rope_type": "longrope", "factor": 16.0, **LONGROPE},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5},
 ]
 
 
@@ -162,6 +166,11 @@ def test_what_a_config_json_leaves_out_is_what_transformers_assumes(family, stat
         assert AttentionSpec.from_hf_config(written | stated, layer) == AttentionSpec.from_hf_config(loaded, layer)
 
 
+def test_the_pages_example_runs():
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1], names := {})
+    assert len(names["specs"]) == 6
+
+
 def test_first_spelling_of_longrope():
     assert Rotary(1e4, 64, scaling={"type": "su", **LONGROPE}) == Rotary(1e4, 64, scaling=SCALINGS[7])
 
@@ -180,7 +189,7 @@ def test_overrides_and_nested_configs():
         ({"kv_lora_rank": 512}, "MLA"),
         ({"attention_chunk_size": 8192}, "chunked attention"),
         ({"is_causal": False}, "bidirectional"),
-        ({"layer_types": ["linear_attention"] * 6}, "got linear_attention"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 6}, "got linear_attention"),
         ({"num_hidden_layers": 2}, "layer must be from 0 to 1"),
         ({"num_attention_heads": None}, "must have num_attention_heads"),
     ],

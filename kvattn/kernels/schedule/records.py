@@ -46,6 +46,7 @@ class Live(NamedTuple):
     """A request that has new tokens. They are listed in order."""
 
     request: Request
+    number: tl.tensor  # its place in the metadata
     broken: tl.tensor  # its lengths make no sense, so it stores nothing and its rows are NaN
     kind: tl.tensor  # DENSE, SHORT or SPARSE
     first_part: tl.tensor
@@ -86,6 +87,7 @@ class Token(NamedTuple):
     """A token that is in parts. Those to be merged come first, and then again as the members of each group."""
 
     request: Request
+    token: tl.tensor  # its row of q
     new: tl.tensor  # its place among its request's new tokens
     part: tl.tensor  # its first; as a member, the first that its group leaves
     parts: tl.tensor
