@@ -70,11 +70,12 @@ def _find_pages(
     query: Query, inputs: Inputs, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
     """The page of each key in a tile, or -1 for a page that starts past `end`."""
-    pages, start, key = matrix_row(inputs.table, query.sight.request.index), start.to(tl.uint32), tl.arange(0, T.keys)
+    pages, key, left = matrix_row(inputs.table, query.sight.request.index), tl.arange(0, T.keys), end - start
+    start = tl.cast(start, tl.uint32)
     if T.keys % V.page_size == 0 or V.page_size % T.keys == 0:  # then a thread's entries lie at constant distances
         column = key // V.page_size
-        return tl.load(pages + start // V.page_size + column, column * V.page_size < end - start.to(tl.int32), other=-1)
-    return tl.load(pages + ((start + key) // V.page_size).to(tl.int32), key < end - start.to(tl.int32), other=-1)
+        return tl.load(pages + start // V.page_size + column, column * V.page_size < left, other=-1)
+    return tl.load(pages + ((start + key) // V.page_size).to(tl.int32), key < left, other=-1)
 
 
 @triton.jit
