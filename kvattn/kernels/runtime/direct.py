@@ -1,11 +1,11 @@
-"""Compiles and starts a kernel through Triton's private API. No other module of the launch may lean on that."""
+"""Compiles and starts a kernel through Triton's private API. Only this module and `driver.py` may lean on that."""
 
 from typing import Any
 
 import torch
 import triton
 
-from kvattn.kernels.runtime import kinds
+from kvattn.kernels.runtime import driver, kinds
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.kinds import Descriptor, Grid
 
@@ -50,15 +50,20 @@ def compile_kernel(kernel: Any, gpu: Gpu, settings: dict[str, Any], args: tuple[
 def start(compiled: Any, gpu: Gpu, grid: Grid, args: tuple[Any, ...]) -> None:
     if torch._C._cuda_getDevice() != gpu.index:
         with torch.cuda.device(gpu.index):
-            start(compiled, gpu, grid, args)
-    elif _profiling() and grid != NOWHERE:
+            return start(compiled, gpu, grid, args)
+    stream, hook = torch._C._cuda_getCurrentRawStream(gpu.index), _RUNTIME.launch_enter_hook
+    if not hasattr(compiled, "kvattn_launcher"):
+        _run(compiled, NOWHERE, stream, args)  # loads the kernel
+        compiled.kvattn_launcher = driver.launcher(compiled, args)
+    if grid == NOWHERE:
+        return None
+    if getattr(hook, "calls", hook):  # a profiler asks Triton to be told of each launch
         compiled[grid](*args)
-    else:  # what that comes down to, as torch's own compiler calls it
-        stream = torch._C._cuda_getCurrentRawStream(gpu.index)
-        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+    elif not ((launcher := compiled.kvattn_launcher) and launcher(grid, stream, args)):
+        _run(compiled, grid, stream, args)
+    return None
 
 
-def _profiling() -> bool:
-    """Whether something asks Triton to be told of each launch."""
-    hook = _RUNTIME.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+def _run(compiled: Any, grid: Grid, stream: int, args: tuple[Any, ...]) -> None:
+    """Triton's launcher, as torch's own compiler calls it."""
+    compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)

@@ -20,6 +20,9 @@ class Descriptor:
     """Marks an argument class as a TMA descriptor. Descriptors with equal `kind`s share a kernel."""
 
     kind: Hashable
+    base: torch.Tensor
+    shape: list[int]
+    encoded: tuple[Any, tuple[Any, ...]] = (None, ())  # what `driver.py` last encoded it for, and the result
 
     def typed(self) -> Any:
         """The same, as the class that Triton knows."""
