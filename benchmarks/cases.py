@@ -78,6 +78,7 @@ _SHAPES = {
     "32/32 x 96": Shape((32, 32, 96)),
     "16/16 x 192, values of 128": Shape((16, 16, 192), value_dim=128),
     "16/2 x 256, fp8": Shape((16, 2, 256), fp8=True),
+    "16/2 x 512": Shape((16, 2, 512)),
     "32/32 x 128": Shape((32, 32, 128)),
     "8/1 x 128": Shape((8, 1, 128)),
     "pages of 64": Shape(page_size=64),

@@ -94,6 +94,25 @@ def flash_attention_3(work: Workload) -> Run:
     return lambda layer: attend(q, *work.layers[layer])
 
 
+def vllm_triton(work: Workload) -> Run | None:
+    """vLLM's portable kernel, for the heads that are too wide for FlashAttention-3."""
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    (q_heads, kv_heads, dim), step, out = work.shape.heads, device_metadata(work), torch.empty_like(work.q)
+    if dim <= 256:
+        return None
+    lengths = step.query_start, step.max_query_len, step.kv_lens, step.max_kv_len
+    rules = dim**-0.5, True, _window_size(work.shape), work.table, 0.0, None, None, None
+    parts = 128 // kv_heads, q_heads, 16  # as its backend splits the keys of a small batch
+    scratch = [torch.empty(size, device="cuda") for size in ((*parts, dim), parts, parts)]
+
+    def run(layer: int) -> torch.Tensor:
+        unified_attention(work.q, *work.layers[layer], out, *lengths, *rules, parts[0], parts[2], *scratch)
+        return out
+
+    return run
+
+
 def workspace() -> torch.Tensor:
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
@@ -175,6 +194,7 @@ PEERS: dict[str, Contestant] = {
     "fa3": flash_attention_3,
     "fa3-cascade": partial(_cascade, streams=False),
     "fa3-cascade-streams": partial(_cascade, streams=True),
+    "vllm-triton": vllm_triton,
     "fi-decode": partial(flashinfer_decode, tensor_cores=False),
     "fi-decode-tc": partial(flashinfer_decode, tensor_cores=True),
     "fi-fa2": partial(flashinfer_prefill, backend="fa2"),
@@ -184,13 +204,16 @@ PEERS: dict[str, Contestant] = {
 }
 
 
+_PACKAGES = {"fa3": "vllm.vllm_flash_attn", "vllm": "vllm.v1.attention.ops", "fi": "flashinfer"}
+
+
 @cache
 def missing(peer: str) -> str | None:
     """Why a peer cannot run here, if it cannot."""
     if "fa3" in peer and torch.cuda.get_device_capability() != (9, 0):
         return "it needs a Hopper GPU"
     try:
-        importlib.import_module("vllm.vllm_flash_attn" if peer.startswith("fa3") else "flashinfer")
+        importlib.import_module(_PACKAGES[peer.split("-")[0]])
     except ImportError as error:
         return str(error)
     return None

@@ -12,6 +12,8 @@ def microseconds_per_layer(
     runs: Mapping[str, Callable[[int], object]], layers: int, rounds: int = 25
 ) -> dict[str, float]:
     """The typical replay of a CUDA graph that calls each function on every layer."""
+    if torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + (16 << 30):  # the pools of earlier graphs
+        torch.cuda.empty_cache()
     graphs = {name: _capture(run, layers) for name, run in runs.items()}
     names = list(graphs)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}

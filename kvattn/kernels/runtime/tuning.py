@@ -57,43 +57,37 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     are few pauses, and one program with twice the tile leaves half as many parts to merge.
     """
     width = max(v.head_width, v.value_width)
-    # The accumulator must fit in registers. Hopper has twice the room, as its products read q from shared memory.
-    tallest = 16 if v.fp32 else 64 if gpu.hopper and width <= 256 else min(max(8192 // width, 16), 64)
+    roomy = gpu.hopper and not v.fp32 and width <= 256  # its products read q from shared memory, not from registers
+    tallest = 16 if v.fp32 else min(max(8192 // (v.value_width if roomy else width), 16), 64)  # the sums fill registers
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
-    columns = v.kv_heads * triton.cdiv(v.group, heads)
-    stages = _stages(v, gpu, tallest, keys)
-    if gpu.hopper and not v.fp32 and not v.fp8 and width <= 256:
-        low, tall = (_half_of_hopper(v, gpu, rows, heads) for rows in (lowest, tallest))
-        general, small = (2, low.keys, 4), (1, 2 * low.keys, 4)
-    else:
-        lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
-        low, tall = (
-            Tile(lowest, heads, keys),
-            Tile(max(min(4096 // width, tallest), lowest) if lean else tallest, heads, keys),
-        )
-        general = (4, keys, 2) if lean else (2, keys, 4)
-        small = (1, 4 * keys, 8) if lean and v.fp8_pairs and gpu.hopper else (1, 2 * keys, 4)
+    columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
+    low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
+    if roomy and not v.fp8:
+        low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
+    elif v.fp8 and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
+        tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
-    def settings(per_processor: int, low_keys: int, warps: int) -> DecodeSettings:
-        tiles = replace(low, keys=low_keys), tall if tall.rows > lowest else None
-        workers = max(gpu.processors * per_processor // columns, 1)
-        return DecodeSettings(*tiles, Options(warps, stages, not v.fp32), columns, workers, per_processor)
+    def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
+        options, workers = Options(warps, stages, not v.fp32), max(gpu.processors * per_processor // columns, 1)
+        return DecodeSettings(low, tall if tall.rows > lowest else None, options, columns, workers, per_processor)
 
-    # Two small programs must not fit on a processor, or some would get both while others had none.
-    held = 2 * small[1] * (v.head_width + v.value_width) * (1 if v.fp8 else 2)
-    pays = not (invariant or v.fp32) and lowest == 16 and (small[2] == 8 or not v.fp8)
-    alone = small[2] == 8 or gpu.shared_bytes < 2 * held < 2 * (gpu.shared_bytes - (32 << 10))
-    return settings(*general), settings(*small) if pays and alone else None
+    small = None
+    if lowest == 16 and not (invariant or v.fp32):
+        held = 4 * low.keys * (v.head_width + v.value_width) * 2
+        if v.fp8 and warps == 2 and v.fp8_pairs and gpu.hopper:
+            small = settings(1, replace(low, keys=4 * keys), 8)
+        # Two such programs must not fit on a processor, or some would get both while others had none.
+        elif not v.fp8 and gpu.shared_bytes // 2 < held <= min(gpu.shared_bytes - (32 << 10), 128 << 10):
+            small = settings(1, replace(low, keys=2 * low.keys), 4)
+    return settings(per_processor, low, warps), small
 
 
-def _half_of_hopper(v: Variant, gpu: Gpu, rows: int, heads: int) -> Tile:
-    """The longest tile for which two programs fit on a processor. Products of 64 rows keep a third tile of the cache."""
-    room, key_bytes = gpu.shared_bytes // 2 - rows * v.head_width * 2, (v.head_width + v.value_width) * 2
-    for keys in (128, 64, 32):
-        if (3 if rows == 64 else 2) * keys * key_bytes <= room:
-            return Tile(rows, heads, keys)
-    return Tile(rows, heads, 32, stages=3)
+def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
+    """As long as two programs have room for. Products of 64 rows keep a third tile each of keys and values."""
+    room = gpu.shared_bytes // 2 - tile.rows * v.head_width * 2
+    most = room // ((3 if tile.rows == 64 else 2) * (v.head_width + v.value_width) * 2)
+    return replace(tile, keys=min(1 << (most.bit_length() - 1), 128))
 
 
 def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:

@@ -81,4 +81,3 @@ class Tile:
     rows: int
     heads: int
     keys: int
-    stages: int | None = None  # of its loop over keys, in place of the kernel's

@@ -13,6 +13,7 @@ from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.tiles.visibility import Request, Rule
 
 AT_ONCE = tl.constexpr(256)  # requests, or anything else that the schedule lists, taken at a time
+FEWER_AT_ONCE = tl.constexpr(64)  # where each is tried in many ways, which takes registers and time to compile
 _MAX_TOKENS = tl.constexpr(checks.MAX_TOKENS)
 
 

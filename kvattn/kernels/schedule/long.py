@@ -1,10 +1,9 @@
 """Deals the long requests to the prefill kernel: how finely to split their keys, and on how many processors.
 
-A few pieces can keep some processors busy long after the rest, as a short chunk of a long request does. So several
-limits on a piece's keys are tried against a model of the step's time, and the best is taken.
-
-Decode waits on memory and prefill on arithmetic, so the two run side by side. A persistent prefill kernel keeps only
-the processors that it needs to end in time, and decode starts at once on the others.
+A few pieces can keep some processors busy long after the rest, as a short chunk of a long request does, unless their
+keys are split. And decode waits on memory where prefill waits on arithmetic, so a persistent prefill kernel may leave
+some processors to decode from the start. Each limit on a piece's keys is tried with each number of processors, against
+a model of the step's time.
 """
 
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import AT_ONCE, Batch, Load, measure
+from kvattn.kernels.schedule.batch import FEWER_AT_ONCE, Batch, Load, measure
 from kvattn.kernels.schedule.ledger import Ledger, Room, read_account
 from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.schedule.records import Long, Schedule, write_long
@@ -21,6 +20,7 @@ from kvattn.kernels.tiles import visibility
 
 _SPLIT_KEYS = tl.constexpr(policies.SPLIT_KEYS)
 _TRIED = tl.constexpr(32)  # limits. The first splits nothing, and the last is a sixth of a processor's share.
+_SHARES = tl.constexpr(64)  # of the processors, that are tried for prefill
 _BUCKETS = tl.constexpr(16)  # by cost, two to an octave
 _EDGE_KEYS = tl.constexpr(128)
 _UNLIMITED = tl.constexpr(2**30)
@@ -36,12 +36,13 @@ class Division(NamedTuple):
 
 
 class _Pieces(NamedTuple):
-    """Their times. The middle two are means over the requests, weighted by work."""
+    """Sums over some pieces, for each limit. Over `time`, the next two give a typical piece's time and a small one's."""
 
-    total: tl.tensor
-    typical: tl.tensor
-    smallest: tl.tensor
+    time: tl.tensor
+    squares: tl.tensor
+    lows: tl.tensor
     longest: tl.tensor
+    split: tl.tensor  # how many leave parts
 
 
 @triton.jit
@@ -54,49 +55,53 @@ def divide(batch: Batch, policy: Policy, room: Room, work: tl.tensor, decode_key
     limits = tl.minimum(least * tl.exp2(1.0 - tried * (3.6 / _TRIED)), _UNLIMITED).to(tl.int32)
     limits = tl.where((tried == 0) | (room.split_pieces == 0), _UNLIMITED, tl.maximum(limits, _SPLIT_KEYS))
 
-    zero = tl.zeros([_TRIED], tl.float32)
-    total, squares, lows, longest, split = zero, zero, zero, zero, zero
-    for start in range(0, batch.requests, AT_ONCE):
-        load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
-        fewest, mean, most = visibility.row_reach(batch.rule, load.request)
-        splits = _splits(most[:, None], limits[None, :]).to(tl.float32)
-        pieces = load.pieces[:, None].to(tl.float32) * splits
-        extra = _overhead(load, batch, policy)[:, None] + tl.where(splits > 1, costs.part, 0.0)
-        each = mean[:, None] / splits + extra
-        total += tl.sum(pieces * each, 0)
-        squares += tl.sum(pieces * each * each, 0)
-        lows += tl.sum(pieces * each * (fewest[:, None] / splits + extra), 0)
-        longest = tl.maximum(longest, tl.max(tl.where(pieces > 0, most[:, None] / splits + extra, 0.0), 0))
-        split += tl.sum(tl.where(splits > 1, pieces, 0.0), 0)
+    # Like pieces go in whole rounds. Unlike ones go largest first, so the programs end within a small one's time.
+    every = _weigh(batch, policy, limits, tl.zeros([_TRIED], tl.float32))
+    large = _weigh(batch, policy, limits, 0.6 * every.squares / every.time)
+    programs = tl.cdiv(processors * (_SHARES - tl.arange(0, _SHARES)), _SHARES)[:, None]
+    typical, mean = large.squares / large.time, every.time / programs
+    in_rounds = tl.ceil((large.time / typical - 0.01) / programs) * typical
+    last = tl.minimum(in_rounds, large.time / programs + large.lows / large.time)
+    last = tl.maximum(last, mean + 0.5 * (every.squares - large.squares) / tl.maximum(every.time - large.time, 1.0))
+    last = tl.maximum(last, every.longest)
 
-    pieces = _Pieces(total, squares / total, lows / total, longest)
-    shared = tl.maximum(total + decode_keys * costs.decode, decode_keys * costs.memory) / processors
-    times = tl.maximum(_span(pieces, processors), shared)
-    times = tl.where(split <= room.split_pieces, times + tl.where(split > 0, costs.part, 0.0), float("inf"))
-    best = tried == tl.argmin(times, 0)
+    # Decode does what it can on the free processors, and the rest on all of them.
+    free = (processors - programs) * policy.per_processor // policy.columns * policy.columns / policy.per_processor
+    rest = decode_keys - (costs.first + mean) * tl.minimum(free / costs.decode, processors / costs.memory)
+    after = mean + costs.first + rest * tl.maximum(costs.memory, costs.decode) / processors
+    times = tl.maximum(last, tl.where(rest > 0, after, 0.0))
+    times += costs.caution * last + tl.where(every.split > 0, costs.part, 0.0)
+    times = tl.where(every.split <= room.split_pieces, times, float("inf"))
 
-    # The fewest programs that end in time, by either of the bounds in `_span`.
-    deadline = tl.maximum(times * costs.lead, longest)
-    in_rounds = (total / pieces.typical - 0.01) / tl.maximum(tl.floor(deadline / pieces.typical), 1.0)
-    programs = tl.ceil(tl.minimum(in_rounds, total / tl.maximum(deadline - pieces.smallest, 1.0)))
-    spare = (processors - programs) * policy.per_processor >= policy.columns
-    programs = tl.where((decode_keys > 0) & spare, programs, processors)
-    last = _span(pieces, programs)
-    first = tl.maximum(2 * total / programs - last, pieces.smallest)  # so that their mean is right
-    first, last = tl.sum(tl.where(best, tl.minimum(first, last), 0.0)), tl.sum(tl.where(best, last, 0.0))
+    number = tl.arange(0, _SHARES)[:, None] + tried[None, :] * _SHARES
+    best = number == tl.min(tl.where(times <= tl.min(times), number, _SHARES * _TRIED - 1))
+    first = tl.minimum(tl.maximum(2 * mean - last, large.lows / large.time), last)  # so that their mean is right
     return Division(
         tl.sum(tl.where(best, limits, 0)),
-        tl.sum(tl.where(best, programs, 0.0)).to(tl.int32),
-        costs.first + first * costs.late,
-        tl.where(decode_keys > 0, costs.first + last * costs.late, 0.0),
+        tl.sum(tl.where(best, programs, 0)),
+        costs.first + tl.sum(tl.where(best, first, 0.0)),
+        tl.where(decode_keys > 0, costs.first + tl.sum(tl.where(best, last, 0.0)), 0.0),
     )
 
 
 @triton.jit
-def _span(pieces: _Pieces, programs: tl.tensor) -> tl.tensor:
-    """Like pieces go in whole rounds. Unlike ones go largest first, so the programs end within a small one's time."""
-    rounds = tl.ceil((pieces.total / pieces.typical - 0.01) / programs)
-    return tl.maximum(tl.minimum(rounds * pieces.typical, pieces.total / programs + pieces.smallest), pieces.longest)
+def _weigh(batch: Batch, policy: Policy, limits: tl.tensor, floor: tl.tensor) -> _Pieces:
+    """Those of the requests whose mean piece takes `floor` or longer."""
+    zero = tl.zeros([FEWER_AT_ONCE, _TRIED], tl.float32)
+    time, squares, lows, longest, split = zero, zero, zero, zero, zero
+    for start in range(0, batch.requests, FEWER_AT_ONCE):
+        load = measure(batch, policy, start + tl.arange(0, FEWER_AT_ONCE))
+        fewest, mean, most = visibility.row_reach(batch.rule, load.request)
+        splits = _splits(most[:, None], limits[None, :]).to(tl.float32)
+        extra = _overhead(load, batch, policy)[:, None] + tl.where(splits > 1, policy.costs.part, 0.0)
+        each = mean[:, None] / splits + extra
+        pieces = tl.where(each >= floor[None, :], load.pieces[:, None].to(tl.float32) * splits, 0.0)
+        time += pieces * each
+        squares += pieces * each * each
+        lows += pieces * each * (fewest[:, None] / splits + extra)
+        longest = tl.maximum(longest, tl.where(pieces > 0, most[:, None] / splits + extra, 0.0))
+        split += tl.where(splits > 1, pieces, 0.0)
+    return _Pieces(tl.sum(time, 0), tl.sum(squares, 0), tl.sum(lows, 0), tl.max(longest, 0), tl.sum(split, 0))
 
 
 @triton.jit
@@ -122,16 +127,16 @@ def list_long(
 ) -> tl.tensor:
     """List them roughly costliest first, by a counting sort. Return the number of pieces."""
     requests, pieces = tl.zeros([_BUCKETS], tl.int32), tl.zeros([_BUCKETS], tl.int32)
-    for start in range(0, batch.requests, AT_ONCE):
-        load = measure(batch, policy, start + tl.arange(0, AT_ONCE))
+    for start in range(0, batch.requests, FEWER_AT_ONCE):
+        load = measure(batch, policy, start + tl.arange(0, FEWER_AT_ONCE))
         counts = _by_bucket(load, batch, limit, widest)
         requests += tl.sum((counts > 0).to(tl.int32), 0)
         pieces += tl.sum(counts, 0)
     total = tl.sum(pieces)
     requests, pieces = tl.cumsum(requests, 0) - requests, tl.cumsum(pieces, 0) - pieces
 
-    for start in range(0, batch.requests, AT_ONCE):
-        index = start + tl.arange(0, AT_ONCE)
+    for start in range(0, batch.requests, FEWER_AT_ONCE):
+        index = start + tl.arange(0, FEWER_AT_ONCE)
         load = measure(batch, policy, index)
         counts = _by_bucket(load, batch, limit, widest)
         ones = (counts > 0).to(tl.int32)

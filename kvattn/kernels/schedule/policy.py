@@ -21,8 +21,7 @@ class Costs(NamedTuple):
     part: float  # leaving that piece's parts, and merging them
     decode: float  # one processor's time for a key of decode, while memory keeps up
     memory: float  # the same while all processors share the memory's rate
-    lead: float  # beside decode, prefill is given the processors to end after this share of the step
-    late: float  # and is taken to end this many times later than it would alone
+    caution: float  # the share of prefill's time that counts twice, since decode cannot help it if it is late
     wide: float  # a key for each tile of a group that has several, over a key of decode: most come from L2
 
 
@@ -51,16 +50,9 @@ def for_attention(
     """`keys` are in a tile of the general settings."""
     channels, size = v.head_dim + v.value_dim, 1 if v.fp8 else 4 if v.fp32 else 2
     memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * gpu.bytes_per_second)
-    costs = Costs(
-        start=56000 / channels,
-        first=76000 / channels,
-        part=200.0,
-        decode=0.4 * size,
-        memory=memory,
-        lead=0.85,
-        late=1.1,
-        wide=0.8,
-    )
+    padding = (v.head_width + v.value_width) / channels
+    starting = 76_000 / channels  # about 4 µs
+    costs = Costs(starting, starting, part=200.0, decode=0.5 * size * padding, memory=memory, caution=0.1, wide=0.95)
     return Policy(
         v.q_heads,
         v.kv_heads,

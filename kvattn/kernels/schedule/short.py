@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import AT_ONCE, run_on
+from kvattn.kernels.schedule.batch import AT_ONCE, FEWER_AT_ONCE, run_on
 from kvattn.kernels.schedule.ledger import (
     Ledger,
     Place,
@@ -148,8 +148,8 @@ def _fit_wide(
     even = (wide + line / cost) / workers
     limits = tl.maximum(tl.ceil(even * tl.exp2(1.0 - tried * (2.0 / _TRIED))).to(tl.int64), policy.min_share)
     pieces, longest = tl.zeros([_TRIED], tl.int64), tl.zeros([_TRIED], tl.float32)
-    for start in range(0, ranges, AT_ONCE):
-        tiles, row_tiles = _size(ledger, policy, start + tl.arange(0, AT_ONCE), ranges)
+    for start in range(0, ranges, FEWER_AT_ONCE):
+        tiles, row_tiles = _size(ledger, policy, start + tl.arange(0, FEWER_AT_ONCE), ranges)
         tiles, row_tiles = tiles[:, None], tl.where(row_tiles > 1, row_tiles, 0)[:, None]
         cuts = _cuts(tiles, limits[None, :])
         pieces += tl.sum(row_tiles * cuts, 0)

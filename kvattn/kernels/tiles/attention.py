@@ -100,7 +100,7 @@ def attend_range(
 
     If a tile holds whole pages, `begin` must be the start of a page. If a page holds whole tiles, it must be that of a tile.
     """
-    for start in tl.range(begin, end, T.keys, num_stages=T.stages):
+    for start in range(begin, end, T.keys):
         pages, rows = _find_pages(query, inputs, start, end, V, T), page_rows(start + tl.arange(0, T.keys), V)
         state = attend_tile(state, query, inputs, start, pages, rows, V, EDGE)
     return state
