@@ -6,6 +6,7 @@ while serving.
 - Anything else (None, a bool, a frozen dataclass) is a compile-time constant.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Annotated, Any, get_type_hints
 
@@ -67,19 +68,31 @@ def matcher(args: tuple[Any, ...]) -> Matcher:
     """A test of whether other arguments are of the same kinds as these.
 
     A launch has some fifty fields, and a loop over them would be most of a call's host time. So the test is written
-    out, a line for each: `x3` is the fourth of the flattened arguments, and `k3` is the kind that it must have.
+    out, a line for each: `x_3_1` is the second field of the fourth argument, and `kx_3_1` the kind that it must have.
+    An argument that cannot change and holds no memory, such as a kernel's settings, passes at once if it passed last.
     """
-
-    def unpack(source: str, first: int, count: int) -> str:
-        return f"[{', '.join(f'x{index}' for index in range(first, first + count))}] = {source}"
-
-    lines, named = [unpack("args", 0, len(args))], len(args)
     scope: dict[str, Any] = {"Tensor": torch.Tensor, "Descriptor": Descriptor}
-    for index, arg in enumerate(flatten(args)):
-        scope[f"k{index}"], test = classify(arg)
-        lines.append(f"if not ({test.format(x=f'x{index}', kind=f'k{index}')}): return False")
+
+    def fields(arg: tuple[Any, ...], name: str) -> list[str]:
+        names = [f"{name}_{index}" for index in range(len(arg))]
+        pairs = sorted(zip(arg, names, strict=True), key=lambda pair: isinstance(pair[0], tuple))  # quick tests first
+        return [f"[{', '.join(names)}] = {name}", *(line for pair in pairs for line in test(*pair))]
+
+    def test(arg: Any, name: str) -> list[str]:
+        scope[f"k{name}"], source = classify(arg)
+        lines = [f"if not ({source.format(x=name, kind=f'k{name}')}): return False"]
         if isinstance(arg, tuple):
-            lines.append(unpack(f"x{index}", named, len(arg)))
-            named += len(arg)
-    exec("\n    ".join(["def matches(args):", *lines, "return True"]), scope)
+            lines += fields(arg, name)
+        if not _is_settings(arg):
+            return lines
+        scope[last := f"last_{name}"] = arg
+        return [f"global {last}", f"if {name} is not {last}:", *(f"    {line}" for line in (*lines, f"{last} = {name}"))]
+
+    exec("\n    ".join(["def matches(x):", *fields(args, "x"), "return True"]), scope)
     return scope["matches"]
+
+
+def _is_settings(arg: Any) -> bool:
+    if isinstance(arg, tuple):
+        return not any(isinstance(field, (torch.Tensor, Descriptor)) for field in flatten(arg))
+    return dataclasses.is_dataclass(arg)
