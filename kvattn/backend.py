@@ -295,7 +295,7 @@ class AttentionBackend(Handled):
         if rotates or given.kv is not None:
             rotated = provider.prepare(call.step, call.work, call.layer, call.q if rotates else None, given.kv)
             call.q = call.q if rotated is None else rotated
-        if torch.is_inference_mode_enabled() or not call.out.is_inference():
+        if given.out is None or torch.is_inference_mode_enabled() or not call.out.is_inference():
             provider.attend(call)
         else:
             with torch.inference_mode():  # where the caller made `out`, and where alone torch may write to it

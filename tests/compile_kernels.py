@@ -66,11 +66,14 @@ def launching_publicly(card, check):
 def compile_for(target, public=False):
     from kvattn.kernels.runtime import gpu, launch
     from kvattn.kernels.standalone import states
+    from tests.kernels.runtime.pretend_driver import suits_the_driver
 
     card, names = gpu.Gpu(*TARGETS[target]), set()
 
-    def check(compiled, *_):
+    def check(compiled, _=None, grid=None, args=()):
         names.add(name := compiled.metadata.name)
+        if args and card.backend == "cuda":
+            assert suits_the_driver(compiled, args), f"{name} would need Triton's launcher"
         assert compiled.metadata.shared <= card.shared_bytes, f"{name} needs {compiled.metadata.shared} bytes"
 
     per_head = torch.zeros(8)

@@ -2,7 +2,9 @@
 
 Triton's launcher walks the arguments, asks the driver about each pointer, and encodes each TMA descriptor anew, which
 takes longer than the launch. Here one `pack_into` fills the memory that `cuLaunchKernelEx` reads. Only a plain launch
-is made this way, and only if the kernel's PTX declares the very parameters that would be packed.
+is made this way, and only if the kernel's PTX declares parameters of the very sizes that would be packed.
+
+No pointer is checked here: the callers have checked each tensor's device.
 """
 
 import ctypes
@@ -36,7 +38,7 @@ def launch(grid, stream, args):
     memory, config, pointers = scratch.parts
     pack_into(memory, 0, x, y, z, {threads}, 1, 1, {shared}, stream, {attributes}, {values})
     status = launch_kernel(config, function, pointers, None)
-    return not status or explain(status)
+    return not status or failed(status)
 """
 
 
@@ -48,7 +50,7 @@ def launcher(compiled: Any, args: tuple[Any, ...]) -> Launcher | None:
     encodings = list(getattr(metadata, "tensordesc_meta", None) or ())
     if len(encodings) != sum(isinstance(arg, Descriptor) for arg in kinds.flatten(args)):
         return None
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"encoded": _encoded, "failed": _failed}
 
     def parameters(arg: Any, name: str) -> Iterator[tuple[str, list[str]]]:
         """In the kernel's order: the source of some values, and a `struct` code for each."""
@@ -78,7 +80,7 @@ def launcher(compiled: Any, args: tuple[Any, ...]) -> Launcher | None:
     )
     scope |= {"scratch": _Scratch(codes), "pack_into": struct.Struct(_CONFIG + "".join(codes)).pack_into}
     scope |= {"launch_kernel": _cuda().cuLaunchKernelEx, "function": ctypes.c_void_p(compiled.function)}
-    exec(source, scope := scope | {"encoded": _encoded, "explain": _explain})
+    exec(source, scope)
     return scope["launch"]
 
 
@@ -123,7 +125,7 @@ def _encoded(descriptor: Descriptor, encoding: dict[str, Any]) -> tuple[Any, ...
     return kept
 
 
-def _explain(status: int) -> bool:
+def _failed(status: int) -> bool:
     """Raises, unless the launch failed for want of a context."""
     context, text = ctypes.c_void_p(), ctypes.c_char_p()
     if not _cuda().cuCtxGetCurrent(ctypes.byref(context)) and not context:

@@ -86,7 +86,8 @@ def matcher(args: tuple[Any, ...]) -> Matcher:
         if not _is_settings(arg):
             return lines
         scope[last := f"last_{name}"] = arg
-        return [f"global {last}", f"if {name} is not {last}:", *(f"    {line}" for line in (*lines, f"{last} = {name}"))]
+        lines.append(f"{last} = {name}")
+        return [f"global {last}", f"if {name} is not {last}:", *(f"    {line}" for line in lines)]
 
     exec("\n    ".join(["def matches(x):", *fields(args, "x"), "return True"]), scope)
     return scope["matches"]

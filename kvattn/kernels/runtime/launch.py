@@ -1,8 +1,8 @@
 """Launches kernels, each compiled once for the kinds of its arguments (`kinds.py`).
 
 `kernel[grid](...)` recompiles when an integer becomes 1 or a multiple of 16, and spends tens of microseconds finding
-out. So a launch goes through Triton's private API (`direct.py`), and only where that fails through the public one
-(`public.py`).
+out. So a launch goes through Triton's private API (`direct.py`), or past it to the CUDA driver (`driver.py`), and only
+where that API fails through the public one (`public.py`).
 """
 
 import warnings
