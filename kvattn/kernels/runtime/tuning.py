@@ -1,6 +1,6 @@
 """Launch settings, as pure functions of the variant and the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
@@ -57,33 +57,37 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     are few pauses, and one program with twice the tile leaves half as many parts to merge.
     """
     width = max(v.head_width, v.value_width)
-    # The accumulator must fit in registers. Hopper has twice the room, as its products read q from shared memory.
-    tallest = 16 if v.fp32 else 64 if gpu.hopper and width <= 256 else min(max(8192 // width, 16), 64)
+    roomy = gpu.hopper and not v.fp32 and width <= 256  # its products read q from shared memory, not from registers
+    tallest = 16 if v.fp32 else min(max(8192 // (v.value_width if roomy else width), 16), 64)  # the sums fill registers
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
-    lean = bool(v.fp8) and lowest * width <= 2048  # conversion is the cost, and smaller programs overlap it better
-    if lean:
-        tallest = max(min(4096 // width, tallest), lowest)
-    columns = v.kv_heads * triton.cdiv(v.group, heads)
+    columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
+    low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
+    if roomy and not v.fp8:
+        low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
+    elif v.fp8 and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
+        tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
-    def settings(per_processor: int, low_keys: int, warps: int) -> DecodeSettings:
-        # Hopper's products keep one more tile than the others do. Where two programs have no room for it, read less ahead.
-        crowded = tallest == 64 and per_processor * (64 + 6 * keys) * _row_bytes(v) > gpu.shared_bytes and gpu.hopper
-        stages = 3 if crowded else None
-        tall = Tile(tallest, heads, keys, stages) if tallest > lowest else None
-        options = Options(warps, _stages(v, gpu, tallest, keys), not v.fp32)
-        workers = max(gpu.processors * per_processor // columns, 1)
-        return DecodeSettings(
-            Tile(lowest, heads, low_keys, None if tall else stages), tall, options, columns, workers, per_processor
-        )
+    def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
+        options, workers = Options(warps, stages, not v.fp32), max(gpu.processors * per_processor // columns, 1)
+        return DecodeSettings(low, tall if tall.rows > lowest else None, options, columns, workers, per_processor)
 
-    general = settings(4, keys, 2) if lean else settings(2, keys, 4)
-    if invariant or v.fp32 or lowest > 16 or not _fits(v, gpu, tallest, 2 * keys):
-        return general, None
-    if v.fp8:
-        paired = lean and v.fp8_pairs and gpu.hopper  # only then is a tile of four times the keys known to fit
-        return general, settings(1, 4 * keys, 8) if paired else None
-    return general, settings(1, 2 * keys, 4)
+    small = None
+    if lowest == 16 and not (invariant or v.fp32):
+        held = 4 * low.keys * (v.head_width + v.value_width) * 2
+        if v.fp8 and warps == 2 and v.fp8_pairs and gpu.hopper:
+            small = settings(1, replace(low, keys=4 * keys), 8)
+        # Two such programs must not fit on a processor, or some would get both while others had none.
+        elif not v.fp8 and gpu.shared_bytes // 2 < held <= min(gpu.shared_bytes - (32 << 10), 128 << 10):
+            small = settings(1, replace(low, keys=2 * low.keys), 4)
+    return settings(per_processor, low, warps), small
+
+
+def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
+    """As long as two programs have room for. Products of 64 rows keep a third tile each of keys and values."""
+    room = gpu.shared_bytes // 2 - tile.rows * v.head_width * 2
+    most = room // ((3 if tile.rows == 64 else 2) * (v.head_width + v.value_width) * 2)
+    return replace(tile, keys=min(1 << (most.bit_length() - 1), 128))
 
 
 def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
