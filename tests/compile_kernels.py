@@ -24,7 +24,7 @@ KERNELS = {"_deal", "_claim", "_write", "_decode", "_merge", "_prefill", "_merge
 KERNELS |= launch_ops.KERNELS
 
 
-def serve(spec, query_lens, *, page_size=16, mask=False, **options):
+def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, **options):
     backend = AttentionBackend(
         spec, num_layers=1, num_pages=128, page_size=page_size, device="cpu", provider=options.pop("provider", "triton")
     )
@@ -37,10 +37,10 @@ def serve(spec, query_lens, *, page_size=16, mask=False, **options):
                 (spec.num_kv_heads, spec.value_dim),
             )
         )
-        tree = torch.ones(tokens, tokens, dtype=torch.bool) if mask else None
-        backend.forward(
-            0, q, k, v, backend.plan(AttentionMetadata([0, tokens], [tokens], [range(128)], mask=tree)), **options
-        )
+        sight = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if mask else {}
+        sight |= {"parents": [-1] * tokens} if tree else {}
+        plan = backend.plan(AttentionMetadata([0, tokens], [tokens], [range(128)], **sight))
+        backend.forward(0, q, k, v, plan, **options)
 
 
 def serve_summaries(spec, page_size, **options):
@@ -102,6 +102,9 @@ def compile_for(target, public=False):
                 wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve(llama, (100,), provider="hopper")
+            serve(AttentionSpec(7, 1, 192, torch.bfloat16, value_dim=128), (1, 100), provider="hopper")
+            crowded = AttentionSpec(8, 2, 256, torch.bfloat16, kv_dtype=torch.float8_e4m3fn, soft_cap=30.0)
+            serve(crowded, (100,), tree=True, alibi_slopes=per_head, provider="hopper")
             serve(AttentionSpec(8, 2, 128, torch.bfloat16, kv_dtype=torch.float8_e4m3fn), (100,), provider="hopper")
             serve(
                 AttentionSpec(8, 4, 256, torch.float16, window=9, soft_cap=30.0),

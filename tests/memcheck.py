@@ -20,6 +20,7 @@ LAYERS = {  # spec, page size, options of the call
     "fp8": (make_spec((8, 2), 128, kv_dtype=E4M3), 16, ()),
     "wide": (make_spec((2, 1), 256, batch_invariant=True), 16, ()),
     "odd": (make_spec((6, 2), 80, value_dim=24, kv_dtype=E4M3, window=60), 5, ("alibi_slopes", "mask")),
+    "tree": (make_spec((12, 1), 192, value_dim=128), 16, ("alibi_slopes", "parents")),
     "sparse": (make_spec((8, 2), 128, summary=SummaryDecode(128, dense_below=0)), 16, ()),
     "sparse-odd": (
         make_spec((3, 1), 24, kv_dtype=E4M3, summary=SummaryDecode(99, block_size=5, dense_below=0)),
@@ -31,14 +32,15 @@ WILD = [-1, PAGES, PAGES + 1, 10**6, 2**31 - 1, -(2**31)]
 
 
 def steps(q_lens, page_size):
-    """Keyword arguments for `AttentionMetadata`, each with one thing wrong but the first two."""
-    starts, kv_lens = [0, *accumulate(q_lens)], [701, 333, LONGEST]
+    """Keyword arguments for `AttentionMetadata`, all but two with one thing wrong. The requests share pages."""
+    starts, kv_lens = [0, *accumulate(q_lens)], [1201, 1100, LONGEST]
     columns, tokens = -(-LONGEST // page_size), starts[-1]
     sound = {"query_start": starts, "kv_lens": kv_lens, "block_table": [[PAGES - 1] * columns] * 3}
     yield sound
     yield sound | {"kv_lens": [0, 1, 2]}
     yield sound | {"block_table": [(WILD * columns)[row : row + columns] for row in range(3)]}
     yield sound | {"slot_mapping": ([*WILD, PAGES * page_size, PAGES * page_size - 1] * tokens)[:tokens]}
+    yield sound | {"block_table": [(WILD * columns)[:columns]] * 3}
     yield sound | {"slot_mapping": [0]}
     yield sound | {"kv_lens": [2**31 - 1, -7, columns * page_size + 1]}
     yield sound | {"query_start": [0, 1, 2, tokens + 500]}
@@ -49,15 +51,18 @@ def steps(q_lens, page_size):
 def run(name):
     spec, page_size, options = LAYERS[name]
     backend, launched = make_backend("auto", spec, PAGES, page_size), 0
-    per_head = {option: torch.ones(spec.num_q_heads, device=DEVICE) for option in options if option != "mask"}
+    per_head = {
+        option: torch.ones(spec.num_q_heads, device=DEVICE) for option in options if option not in ("mask", "parents")
+    }
     shapes = (spec.num_q_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim), (spec.num_kv_heads, spec.value_dim)
-    for q_lens in ([1, 1, 1], [1, 9, 150]):
+    for q_lens in ([1, 1, 1], [5, 2, 4], [1, 9, 150]):
         q, k, v = (torch.randn(sum(q_lens), *shape, dtype=spec.dtype).to(DEVICE) for shape in shapes)
         mask = torch.ones(len(q), max(q_lens), dtype=torch.bool, device=DEVICE) if "mask" in options else None
+        parents = resident(([-1, 0, 0, *WILD] * len(q))[: len(q)]) if "parents" in options else None
         static = backend.static_plan(3, len(q), LONGEST) if len(q) > 3 else None
         for step in steps(q_lens, page_size):
             arrays = {field: resident(values) for field, values in step.items()}
-            metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask)
+            metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask, parents=parents)
             for reused in {None, static}:
                 out, lse = backend.forward(0, q, k, v, backend.plan(metadata, out=reused), return_lse=True, **per_head)
                 launched += 1

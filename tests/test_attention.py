@@ -69,7 +69,7 @@ def test_any_group_size(provider, heads):
     make_batch(provider, SHORT, make_spec(heads)).attend_and_check()
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (20, 20), (192, 128), (32, 96), (256, 256)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (20, 20), (96, 96), (192, 128), (32, 96), (256, 256)])
 def test_any_head_size(provider, dim, value_dim):
     make_batch(provider, SHORT, make_spec(dim=dim, value_dim=value_dim)).forward_and_check()
 

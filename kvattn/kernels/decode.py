@@ -66,15 +66,17 @@ def _decode(
             prefetch(inputs, piece.request.index, piece.begin, piece.end, kv_head, V)
         await_inputs(V.overlap)
 
-    # A worker's tall pieces come first. Were the two heights in one loop, what is hoisted out of both would be spilled.
-    if TALL is not None:
-        while (chain < chains) & (piece.tall != 0):
+    # Tall pieces come first, and a worker keeps the tile that it starts with. A low loop that can follow the tall one
+    # compiles to code that takes a microsecond longer.
+    if TALL is not None and piece.tall != 0:
+        while chain < chains:
             _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, TALL)
             chain, piece = _next(schedule, piece, chain, chains)
-    while chain < chains:
-        chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
-        _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
-        piece = following
+    else:
+        while chain < chains:
+            chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
+            _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
+            piece = following
     # The last to start does the waiting, so that it keeps no other program from a processor.
     if (tl.program_id(0) == 0) & (worker == tl.num_programs(1) - 1):
         await_inputs(V.overlap)

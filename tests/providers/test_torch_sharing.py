@@ -112,8 +112,7 @@ def test_broken_requests_count_no_keys(as_if_on_device):
 
 
 @needs_triton
-@pytest.mark.parametrize("page_size", [16, 48])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("page_size", "seed"), [(16, 0), (16, 1), (48, 0), (256, 1)])
 def test_the_host_finds_what_the_device_finds(page_size, seed):
     requests, tables = random_forest(random.Random(seed), 60, 3000, page_size, (1, 1, 1, 0, 2, 90))
     starts = torch.tensor([0, *(new for new, _ in requests)]).cumsum(0)

@@ -1,4 +1,4 @@
-"""Ragged, paged prefill for Hopper: a persistent grid, each program a scheduler, a loader, stagers and two consumers."""
+"""Prefill for Hopper: a persistent grid, each program a scheduler, a loader, stagers and two consumers."""
 
 from typing import Any, NamedTuple
 

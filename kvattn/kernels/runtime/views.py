@@ -106,19 +106,21 @@ def row_starts(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
 def slot_starts(pages: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
     start = pages.data + (_offset(head, pages.head_stride) + _offset(row, pages.row_stride))
     if pages.data.dtype.element_ty.primitive_bitwidth == 16:  # counted in bytes, a page is found in one instruction
-        stride = pages.page_stride.to(tl.uint32 if pages.page_stride.dtype == tl.int32 else tl.int64) * 2
-        return (start.to(tl.pointer_type(tl.uint8)) + _offset(page, stride)).to(pages.data.dtype)
+        return (start.to(tl.pointer_type(tl.uint8)) + _offset(page, _unsigned(pages.page_stride) * 2)).to(
+            pages.data.dtype
+        )
     return start + _offset(page, pages.page_stride)
 
 
 @triton.jit
 def _offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """Unsigned, the product of two 32-bit numbers is one instruction. Signed, it is five."""
-    if index.dtype.primitive_bitwidth == 32:
-        index = index.to(tl.uint32)
-    if stride.dtype.primitive_bitwidth == 32:
-        stride = stride.to(tl.uint32)
-    return index.to(tl.int64) * stride.to(tl.int64)
+    return _unsigned(index).to(tl.int64) * _unsigned(stride).to(tl.int64)
+
+
+@triton.jit
+def _unsigned(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32) if x.dtype.primitive_bitwidth == 32 else x
 
 
 @triton.jit

@@ -16,6 +16,9 @@ AT_ONCE = tl.constexpr(256)  # requests, or anything else that the schedule list
 FEWER_AT_ONCE = tl.constexpr(64)  # where each is tried in many ways, which takes registers and time to compile
 _MAX_TOKENS = tl.constexpr(checks.MAX_TOKENS)
 
+# A pass takes and returns only scalars. Inlined into one function, the passes would take twice as long to compile.
+one_pass = triton.jit(noinline=True)
+
 
 class Budget(NamedTuple):
     """`SummaryDecode`, with its defaults worked out."""

@@ -17,7 +17,7 @@ from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import begin_plan, publish_plan
 from kvattn.kernels.schedule import long, records, sharing, short
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import AT_ONCE, Batch, measure, run_on
+from kvattn.kernels.schedule.batch import AT_ONCE, Batch, measure, one_pass, run_on
 from kvattn.kernels.schedule.ledger import (
     LEVELS,
     Account,
@@ -126,7 +126,7 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     publish_plan(OVERLAP)
 
 
-@triton.jit
+@one_pass
 def _survey(batch: Batch, policy: Policy) -> _Survey:
     narrow, wide = tl.zeros([AT_ONCE], tl.int32), tl.zeros([AT_ONCE], tl.int64)
     falls, longest, longs, widest, pieces, needed, long_keys = narrow, narrow, narrow, narrow, wide, wide, wide
@@ -160,7 +160,7 @@ def _survey(batch: Batch, policy: Policy) -> _Survey:
     )
 
 
-@triton.jit
+@one_pass
 def _list_ranges(
     ledger: Ledger, batch: Batch, policy: Policy, requests: tl.tensor, groups: tl.tensor, talls: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -197,7 +197,7 @@ def _list_ranges(
     return low_end, tl.sum(keys), tl.max(largest)
 
 
-@triton.jit
+@one_pass
 def _open_accounts(
     schedule: Schedule,
     ledger: Ledger,
@@ -240,7 +240,7 @@ def _many(parts: tl.tensor, policy: Policy) -> tl.tensor:
     return parts > (0 if policy.invariant else records.FEW_PARTS)
 
 
-@triton.jit
+@one_pass
 def _list_tokens(
     schedule: Schedule, ledger: Ledger, batch: Batch, policy: Policy, groups: tl.tensor, totals: _Totals
 ) -> None:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import FEWER_AT_ONCE, Batch, Load, measure
+from kvattn.kernels.schedule.batch import FEWER_AT_ONCE, Batch, Load, measure, one_pass
 from kvattn.kernels.schedule.ledger import Ledger, Room, read_account
 from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.schedule.records import Long, Schedule, write_long
@@ -36,7 +36,7 @@ class Division(NamedTuple):
 
 
 class _Pieces(NamedTuple):
-    """Sums over some pieces, for each limit. Over `time`, the next two give a typical piece's time and a small one's."""
+    """Sums over some pieces, for each limit. Over `time`, the next two are a typical and a small piece's time."""
 
     time: tl.tensor
     squares: tl.tensor
@@ -45,7 +45,7 @@ class _Pieces(NamedTuple):
     split: tl.tensor  # how many leave parts
 
 
-@triton.jit
+@one_pass
 def divide(batch: Batch, policy: Policy, room: Room, work: tl.tensor, decode_keys: tl.tensor) -> Division:
     """`work` is that of prefill unsplit. `decode_keys`, for each KV head, are those that can be attended meanwhile."""
     costs, processors = policy.costs, policy.processors
@@ -121,7 +121,7 @@ def splits_of(load: Load, batch: Batch, limit: tl.tensor) -> tl.tensor:
     return _splits(_widest(load, batch), limit)
 
 
-@triton.jit
+@one_pass
 def list_long(
     schedule: Schedule, ledger: Ledger, batch: Batch, policy: Policy, limit: tl.tensor, widest: tl.tensor
 ) -> tl.tensor:

@@ -49,10 +49,11 @@ def for_attention(
 ) -> Policy:
     """`keys` are in a tile of the general settings."""
     channels, size = v.head_dim + v.value_dim, 1 if v.fp8 else 4 if v.fp32 else 2
-    memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * gpu.bytes_per_second)
+    rate = 0.9 * gpu.bytes_per_second  # beside prefill, which takes some of it and much of the power
+    memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * rate)
     padding = (v.head_width + v.value_width) / channels
     starting = 76_000 / channels  # about 4 µs
-    costs = Costs(starting, starting, part=200.0, decode=0.5 * size * padding, memory=memory, caution=0.1, wide=0.95)
+    costs = Costs(starting, starting, part=200.0, decode=0.5 * size * padding, memory=memory, caution=0.15, wide=0.95)
     return Policy(
         v.q_heads,
         v.kv_heads,

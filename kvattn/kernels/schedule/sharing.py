@@ -17,7 +17,7 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Matrix, matrix_row
-from kvattn.kernels.schedule.batch import AT_ONCE, Batch, measure, run_on
+from kvattn.kernels.schedule.batch import AT_ONCE, Batch, measure, one_pass, run_on
 from kvattn.kernels.schedule.ledger import (
     GROUP_RANGE,
     GROUP_TOKENS,
@@ -92,9 +92,10 @@ def _claim(
 def _tally(
     tallies: tl.tensor, pages: tl.tensor, stop: tl.tensor, stops: tl.tensor, page_size: int, stride: int
 ) -> tl.tensor:
-    """That of the page with the last of the first `(stop + 1) * stride` keys."""
-    page = tl.load(pages + ((stop + 1) * stride - 1) // page_size, stop < stops, other=0)
-    return tallies + 2 * (page & (_TALLIES - 1))
+    """That of the last of the first `(stop + 1) * stride` keys. A page that is longer than a stride has several."""
+    key = (stop + 1) * stride - 1
+    page = tl.load(pages + key // page_size, stop < stops, other=0)
+    return tallies + 2 * ((page * tl.cdiv(page_size, stride) + key % page_size // stride) & (_TALLIES - 1))
 
 
 @triton.jit
@@ -121,13 +122,12 @@ def _agree(
     differs, columns = tl.zeros([_COMPARED], tl.int32), tl.where(end <= other_len, tl.cdiv(end, page_size), 0)
     for start in range(begin // page_size, columns, _COMPARED):
         column = start + tl.arange(0, _COMPARED)
-        differs |= tl.load(pages + column, column < columns, other=0) ^ tl.load(
-            others + column, column < columns, other=0
-        )
+        own = tl.load(pages + column, column < columns, other=0)
+        differs |= own ^ tl.load(others + column, column < columns, other=0)
     return (columns > 0) & (tl.max((differs != 0).to(tl.int32)) == 0)
 
 
-@triton.jit
+@one_pass
 def list_groups(ledger: Ledger, batch: Batch, policy: Policy, room: Room, requests: tl.tensor) -> tl.tensor:
     """Seat the requests whose claims hold, while there is room. List each group as a range, and return how many."""
     groups, taken = tl.zeros([], tl.int32), tl.zeros([], tl.int32)

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import AT_ONCE, FEWER_AT_ONCE, run_on
+from kvattn.kernels.schedule.batch import AT_ONCE, FEWER_AT_ONCE, one_pass, run_on
 from kvattn.kernels.schedule.ledger import (
     Ledger,
     Place,
@@ -63,7 +63,7 @@ class Line(NamedTuple):
     ranges: tl.tensor  # on it
 
 
-@triton.jit
+@one_pass
 def choose_shares(ledger: Ledger, policy: Policy, ranges: tl.tensor, prefill: Division) -> Shares:
     narrow, restarts, wide = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for start in range(0, ranges, AT_ONCE):
@@ -162,7 +162,7 @@ def _fit_wide(
     return tl.sum(tl.where(best, limits, 0)), early.to(tl.int32), delay
 
 
-@triton.jit
+@one_pass
 def place_ranges(ledger: Ledger, policy: Policy, ranges: tl.tensor, shares: Shares) -> Line:
     pieces, chains, lined = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     length = tl.zeros([], tl.int64)
@@ -185,7 +185,7 @@ def place_ranges(ledger: Ledger, policy: Policy, ranges: tl.tensor, shares: Shar
     return Line(pieces, chains, chains + workers, lined)
 
 
-@triton.jit
+@one_pass
 def list_pieces(
     schedule: Schedule,
     ledger: Ledger,

@@ -98,7 +98,7 @@ def attend_range(
 ) -> State:
     """Attend to the request's keys from `begin`, to `end`.
 
-    If a tile holds whole pages, `begin` must be the start of a page. If a page holds whole tiles, it must be that of a tile.
+    If a tile holds whole pages, or a page whole tiles, `begin` must be a multiple of the smaller.
     """
     for start in range(begin, end, T.keys):
         pages, rows = _find_pages(query, inputs, start, end, V, T), page_rows(start + tl.arange(0, T.keys), V)
@@ -117,9 +117,9 @@ def attend_tile(
     V: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> State:
-    """Attend to the keys from `start`, each in its `page` and `row`. Only an `EDGE` tile may hold one that a query cannot see.
+    """Attend to the keys from `start`, each in its `page` and `row`.
 
-    A page outside the cache is never read: it counts as zeros.
+    Only an `EDGE` tile may hold one that a query cannot see. A page outside the cache is never read: it counts as zeros.
     """
     key, sight = tl.arange(0, page.shape[0]), query.sight
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
