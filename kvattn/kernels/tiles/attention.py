@@ -119,7 +119,7 @@ def attend_tile(
 ) -> State:
     """Attend to the keys from `start`, each in its `page` and `row`.
 
-    Only an `EDGE` tile may hold one that a query cannot see. A page outside the cache is never read: it counts as zeros.
+    Only an `EDGE` tile may hold one that a query cannot see. A page outside the cache counts as zeros, unread.
     """
     key, sight = tl.arange(0, page.shape[0]), query.sight
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
