@@ -66,17 +66,17 @@ def _decode(
             prefetch(inputs, piece.request.index, piece.begin, piece.end, kv_head, V)
         await_inputs(V.overlap)
 
-    # Tall pieces come first, and a worker keeps the tile that it starts with. A low loop that can follow the tall one
-    # compiles to code that takes a microsecond longer.
+    # Tall pieces come first. Each height has a branch of its own, or what is hoisted out of both would be spilled.
     if TALL is not None and piece.tall != 0:
-        while chain < chains:
+        # Many short tails may follow a shared prefix, and the low tile starts on one faster. It can if registers allow.
+        LOWERS: tl.constexpr = LOW.keys == TALL.keys and not V.windowed and V.fp8 is None and picks is None
+        while (chain < chains) & (piece.tall != 0 if LOWERS else True):
             _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, TALL)
             chain, piece = _next(schedule, piece, chain, chains)
+        if LOWERS:
+            _attend_rest(schedule, rule, inputs, result, parts, picks, piece, chain, chains, first_head, V, LOW)
     else:
-        while chain < chains:
-            chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
-            _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, LOW)
-            piece = following
+        _attend_rest(schedule, rule, inputs, result, parts, picks, piece, chain, chains, first_head, V, LOW)
     # The last to start does the waiting, so that it keeps no other program from a processor.
     if (tl.program_id(0) == 0) & (worker == tl.num_programs(1) - 1):
         await_inputs(V.overlap)
@@ -86,6 +86,27 @@ def _decode(
 def _next(schedule: Schedule, piece: Piece, chain: tl.tensor, chains: tl.tensor) -> tuple[tl.tensor, Piece]:
     chain, number = pieces.advance(piece, chain)
     return chain, read_piece(schedule, tl.where(chain < chains, number, 0))
+
+
+@triton.jit
+def _attend_rest(
+    schedule: Schedule,
+    rule: Rule,
+    inputs: Inputs,
+    result: Result,
+    parts: Parts,
+    picks: Picks,
+    piece: Piece,
+    chain: tl.tensor,
+    chains: tl.tensor,
+    first_head: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    while chain < chains:
+        chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
+        _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, T)
+        piece = following
 
 
 @triton.jit

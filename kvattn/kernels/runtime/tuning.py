@@ -99,6 +99,8 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
         if v.fp8:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 128), Options(8, 5))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
+    if gpu.hopper and not (v.fp32 or v.fp8):  # the sums of 64 rows fill the registers of eight warps
+        return PrefillSettings(Tile(64, v.group, 32), Options(8, 3))
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
     return PrefillSettings(Tile(rows, v.group, keys), Options(4, _stages(v, gpu, rows, keys), not v.fp32))
 
