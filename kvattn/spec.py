@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kvattn import formats
 from kvattn.common import checks
 from kvattn.models.hf_config import spec_arguments
 from kvattn.rotary import Rotary, frequencies
@@ -23,6 +24,7 @@ class AttentionSpec:
         dtype: Of queries, new keys and values, and outputs.
         value_dim: Defaults to `head_dim`.
         kv_dtype: Of the cache: `dtype` (the default), `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        kv_format: `"int8"` or `"k6v4"` stores a token as one row of bytes for each KV head. `kv_dtype` becomes uint8.
         scale: Multiplies `q . k`. Defaults to `head_dim ** -0.5`.
         window: A row at position `p` sees key `j` only if `|j - p| < window`.
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
@@ -45,6 +47,7 @@ class AttentionSpec:
     summary: SummaryDecode | None
     batch_invariant: bool
     share_prefixes: bool = True  # also what a spec that was saved without it has
+    kv_format: str | None = None
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class AttentionSpec:
         *,
         value_dim: int | None = None,
         kv_dtype: torch.dtype | None = None,
+        kv_format: str | None = None,
         scale: float | None = None,
         causal: bool = True,
         window: int | None = None,
@@ -69,10 +73,10 @@ class AttentionSpec:
         if num_q_heads % num_kv_heads:
             raise ValueError(f"num_q_heads must be a multiple of num_kv_heads ({num_kv_heads}), got {num_q_heads}")
         head_dim = checks.integer("head_dim", head_dim, 1, checks.MAX_HEAD_DIM)
-        value_dim = head_dim if value_dim is None else value_dim
-        kv_dtype = dtype if kv_dtype is None else kv_dtype
+        value_dim = checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, checks.MAX_HEAD_DIM)
         checks.dtype("dtype", dtype, checks.FLOATS)
-        checks.dtype("kv_dtype", kv_dtype, (dtype, *checks.FP8))
+        kv_dtype = _storage(dtype, kv_dtype, kv_format)
+        formats.find(kv_format, kv_dtype, head_dim, value_dim)  # raises if it does not fit these head sizes
         checks.instance("causal", causal, bool)
         checks.instance("batch_invariant", batch_invariant, bool)
         checks.instance("share_prefixes", share_prefixes, bool)
@@ -100,7 +104,8 @@ class AttentionSpec:
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             dtype=dtype,
-            value_dim=checks.integer("value_dim", value_dim, 1, checks.MAX_HEAD_DIM),
+            value_dim=value_dim,
+            kv_format=kv_format,
             kv_dtype=kv_dtype,
             scale=scale,
             causal=causal,
@@ -111,6 +116,15 @@ class AttentionSpec:
             batch_invariant=batch_invariant,
             share_prefixes=share_prefixes,
         )
+
+    @property
+    def row_bytes(self) -> int:
+        """What one token takes for one KV head, without summaries."""
+        return self._format.row_bytes
+
+    @property
+    def _format(self) -> formats.Format:
+        return formats.find(self.kv_format, self.kv_dtype, self.head_dim, self.value_dim)
 
     def summary_bytes(self, page_size: int) -> int:
         """What the summaries of one page of one layer take: a multiple of 16, and 0 without `summary`."""
@@ -133,3 +147,16 @@ class AttentionSpec:
         for an engine that rotates q and k itself. `max_positions` replaces the config's context length.
         """
         return cls(**spec_arguments(config, layer, max_positions, overrides))
+
+
+def _storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, kv_format: str | None) -> torch.dtype:
+    """A `kv_dtype` of `dtype` is only the default spelled out, as `dataclasses.replace` does."""
+    if kv_format is None:
+        checks.dtype("kv_dtype", kv_dtype := dtype if kv_dtype is None else kv_dtype, (dtype, *checks.FP8))
+        return kv_dtype
+    checks.instance("kv_format", kv_format, str)
+    if kv_format not in formats.COMPACT:
+        raise ValueError(f"kv_format must be {' or '.join(map(repr, formats.COMPACT))} or None, got {kv_format!r}")
+    if kv_dtype not in (None, dtype, torch.uint8):
+        raise ValueError(f"kv_format ({kv_format!r}) cannot be combined with kv_dtype ({kv_dtype}): pass only one")
+    return torch.uint8

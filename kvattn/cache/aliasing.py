@@ -23,14 +23,16 @@ def check_write(layer: "Layer", k: torch.Tensor, v: torch.Tensor, rotated: int =
     if clashes and not (clashes == ["keys and values"] and _agree(layer, k, v, rotated)):
         raise ValueError(
             f"this layer's {clashes[0]} share memory, so a write would overwrite part of itself: "
-            "give PagedKVCache.wrap tensors that do not overlap"
+            f"give PagedKVCache.{'wrap_rows' if layer.compact else 'wrap'} tensors that do not overlap"
         )
 
 
 def _clashes(layer: "Layer") -> list[str]:
-    named = {"keys": layer.keys, "values": layer.values, "summaries": layer.summaries}
+    named = {**layer.tensors, "summaries": layer.summaries}
     held = {name: tensor for name, tensor in named.items() if tensor is not None}
-    clashes = [f"rows of {name}" for name, tensor in held.items() if overlap.within(tensor)]
+    clashes = [
+        "rows" if name == "rows" else f"rows of {name}" for name, tensor in held.items() if overlap.within(tensor)
+    ]
     return clashes + [f"{a} and {b}" for a, b in combinations(held, 2) if overlap.between(held[a], held[b])]
 
 

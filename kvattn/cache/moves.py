@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvattn.cache import summaries
+from kvattn.formats.base import as_bits
 
 if TYPE_CHECKING:
     from kvattn.cache.paged import PagedKVCache
@@ -29,7 +30,7 @@ def move_tokens(caches: Sequence["PagedKVCache"], sources: Mapping[int, int]) ->
     for cache in caches:
         slots = indices([list(sources), list(sources.values())], cache.device)
         target, source = zip(slots // cache.page_size, slots % cache.page_size, strict=True)
-        stored = [indexable(pages) for layer in cache._layers for pages in (layer.keys, layer.values)]
+        stored = [indexable(pages) for layer in cache._layers for pages in layer.tensors.values()]
         writes += [(pages, target, pages[source]) for pages in stored]
     for pages, target, rows in writes:
         pages[target] = rows
@@ -52,7 +53,6 @@ def _summarise(cache: "PagedKVCache", size: int, blocks: torch.Tensor) -> None:
     per_page = cache.page_size // size
     index = blocks // per_page, blocks % per_page
     for layer in cache._layers:
-        assert layer.summaries is not None and cache._kv_dtype is not None
-        keys = indexable(layer.keys).unflatten(1, (per_page, size))[index].view(cache._kv_dtype).float()
-        keys = keys if layer.k_scale is None else keys * layer.k_scale.reshape(-1, 1)
+        assert layer.summaries is not None
+        keys = cache._format.keys(as_bits(layer.keys).unflatten(1, (per_page, size))[index], layer.scales()[0])
         layer.summaries.unflatten(1, (per_page, -1))[index] = summaries.encode(keys.transpose(1, 2)).flatten(1)

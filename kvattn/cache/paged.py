@@ -1,18 +1,24 @@
 """The paged KV cache."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
-from kvattn.cache import pickling, transfer
+from kvattn import formats
+from kvattn.cache import moves, pickling, transfer
 from kvattn.common import checks
 from kvattn.common.handles import Handled
+from kvattn.formats.base import as_bits
 from kvattn.spec import AttentionSpec
 
 
 class Layer(NamedTuple):
-    """One layer's storage. An fp8 cache may be typed uint8, and a missing scale is 1."""
+    """One layer's storage. An fp8 cache may be typed uint8, and a missing scale is 1.
+
+    In a compact format, `keys` and `values` are one tensor: uint8 `[pages, page_size, kv_heads, row_bytes]`.
+    """
 
     keys: torch.Tensor  # [pages, page_size, kv_heads, head_dim]
     values: torch.Tensor  # [pages, page_size, kv_heads, value_dim]
@@ -21,6 +27,7 @@ class Layer(NamedTuple):
     aligned: bool  # every row of keys, values and summaries starts on a 16-byte boundary
     summaries: torch.Tensor | None = None  # uint8 [pages, bytes]: see `summaries.py`
     memo: dict[str, Any] | None = None  # for what is worked out from the above, such as a provider's views
+    compact: bool = False
 
     @classmethod
     def of(
@@ -30,20 +37,33 @@ class Layer(NamedTuple):
         k_scale: torch.Tensor | None = None,
         v_scale: torch.Tensor | None = None,
         summaries: torch.Tensor | None = None,
+        compact: bool = False,
     ) -> "Layer":
         aligned = all(checks.is_aligned(pages) for pages in (keys, values, summaries) if pages is not None)
-        return cls(keys, values, k_scale, v_scale, aligned, summaries, {})
+        return cls(keys, values, k_scale, v_scale, aligned, summaries, {}, compact)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those that hold tokens, each once, in the order of `Format.widths`."""
+        return {"rows": self.keys} if self.compact else {"keys": self.keys, "values": self.values}
+
+    def scales(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """As columns, which broadcast to `[..., kv_heads, dim]`."""
+        k_scale, v_scale = (None if scale is None else scale.reshape(-1, 1) for scale in (self.k_scale, self.v_scale))
+        return k_scale, v_scale
 
 
 class PagedKVCache(Handled):
-    """Keys and values of every layer, in pages. Get one from a backend or from `wrap`, not from the constructor."""
+    """Keys and values of every layer, in pages. Get one from a backend, `wrap` or `wrap_rows`."""
 
     # What the tensors cannot say, and the last backend to use them did: see `learn`.
     _kv_dtype: torch.dtype | None = None
     _block_size: int | None = None
+    _compact: tuple[str, int, int] | None = None  # a compact format's name and head sizes, known from the start
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Layer], compact: tuple[str, int, int] | None = None) -> None:
         super().__init__()
+        self._compact = compact
         self.num_layers = len(layers)
         self.num_pages, self.page_size = layers[0].keys.shape[:2]
         self.device = layers[0].keys.device
@@ -70,30 +90,54 @@ class PagedKVCache(Handled):
         A layer whose tensors overlap can be read. A write that would overwrite part of itself is refused.
         """
         lists = {"keys": keys, "values": values, "k_scales": k_scales, "v_scales": v_scales, "summaries": summaries}
-        for name, tensors in lists.items():
-            if tensors is None and name not in ("keys", "values"):
-                continue
-            if not isinstance(tensors, (Sequence, torch.Tensor)) or (
-                isinstance(tensors, torch.Tensor) and tensors.ndim in (0, 2 if name == "summaries" else 4)
-            ):
-                raise TypeError(f"{name} must be a list with one tensor per layer, got {type(tensors).__name__}")
-            if len(tensors) != len(keys) or not len(keys):
-                raise ValueError(
-                    f"{name} must have one tensor for each of {len(keys) or 'the'} layers, got {len(tensors)}"
-                )
-        columns: list[Any] = [[None] * len(keys) if tensors is None else tensors for tensors in lists.values()]
-        layers = [Layer(k, v, ks, vs, False, summary) for k, v, ks, vs, summary in zip(*columns, strict=True)]
+        layers = [Layer(k, v, ks, vs, False, summary) for k, v, ks, vs, summary in _by_layer(lists)]
         for index, layer in enumerate(layers):
             _check_layer(index, layer, layers[0])
         return cls([Layer.of(*layer[:4], layer.summaries) for layer in layers])
 
+    @classmethod
+    def wrap_rows(
+        cls, spec: AttentionSpec, rows: Sequence[torch.Tensor], *, summaries: Sequence[torch.Tensor] | None = None
+    ) -> "PagedKVCache":
+        """As `wrap`, for uint8 `[pages, page_size, kv_heads, spec.row_bytes]` in any format, with a dense last axis.
+
+        A row of floats or of fp8 is the key and then the value, and fp8's scales are 1.
+        """
+        checks.instance("spec", spec, AttentionSpec)
+        given = _by_layer({"rows": rows, "summaries": summaries})
+        shape = ("pages", "page_size", spec.num_kv_heads, spec.row_bytes)
+        checks.tensor("rows[0]", rows[0], shape, [torch.uint8], None)
+        checks.integer("the number of pages", len(rows[0]))
+        layers: list[Layer] = []
+        for index, (own, summary) in enumerate(given):
+            _check_pages(name := f"rows[{index}]", own, rows[0].shape, torch.uint8, rows[0].device)
+            _check_summaries(index, summary, given[0][1], own)
+            if math.gcd(own.data_ptr(), own.storage_offset(), *own.stride()[:-1]) % spec.kv_dtype.itemsize:
+                raise ValueError(f"{name} must have rows that start on whole {spec.kv_dtype}, got {own.stride()}")
+            tensors = own.view(spec.kv_dtype).split(list(spec._format.widths), -1)
+            layers.append(Layer.of(tensors[0], tensors[-1], summaries=summary, compact=spec.kv_format is not None))
+        cache = cls(layers, _compact(spec))
+        cache._kv_dtype = spec.kv_dtype
+        return cache
+
     def key(self, layer: int) -> torch.Tensor:
-        """A writable view, `[pages, page_size, kv_heads, head_dim]`."""
-        return self._layer(layer).keys
+        """A writable view, `[pages, page_size, kv_heads, head_dim]`. A compact format has none: see `read`."""
+        return self._viewable_layer(layer).keys
 
     def value(self, layer: int) -> torch.Tensor:
         """A writable view, `[pages, page_size, kv_heads, value_dim]`."""
-        return self._layer(layer).values
+        return self._viewable_layer(layer).values
+
+    @torch.no_grad()
+    def read(self, layer: int, slots: Sequence[int] | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """These slots' keys and values as attention sees them, in any format: float32 `[slots, kv_heads, dim]`."""
+        stored, format = self._layer(layer), self._format
+        if format.name == "uint8":
+            raise ValueError(f"this cache cannot be read yet. {transfer.UNTYPED}")
+        ids = moves.indices(checks.integers("slots", slots, 0, self.num_pages * self.page_size - 1), self.device)
+        keys, values = (as_bits(x)[ids // self.page_size, ids % self.page_size] for x in (stored.keys, stored.values))
+        k_scale, v_scale = stored.scales()
+        return format.keys(keys, k_scale), format.values(values, v_scale)
 
     def scales(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of an fp8 layer's `(k_scale, v_scale)`: float32 vectors of one value, or of one per KV head."""
@@ -142,11 +186,10 @@ class PagedKVCache(Handled):
                 raise ValueError(f"page {target} is the target of one copy, so it cannot be in another")
             used.add(target)
         for layer in self._layers:
-            for source, target in copies:
-                layer.keys[target] = layer.keys[source]
-                layer.values[target] = layer.values[source]
-                if layer.summaries is not None:
-                    layer.summaries[target] = layer.summaries[source]
+            for pages in (*layer.tensors.values(), layer.summaries):
+                if pages is not None:
+                    for source, target in copies:
+                        pages[target] = pages[source]
 
     def export_pages(
         self, pages: Sequence[int] | torch.Tensor, *, device: torch.device | str = "cpu"
@@ -170,7 +213,13 @@ class PagedKVCache(Handled):
         self._layers = list(layers)
         keys, values, summaries = layers[0].keys, layers[0].values, layers[0].summaries
         summary_bytes = None if summaries is None else summaries.shape[1]
-        self._form = (*keys.shape, values.shape[3], keys.dtype, keys.device, summary_bytes)
+        self._form = (*keys.shape, values.shape[3], keys.dtype, keys.device, summary_bytes, self._compact)
+
+    @property
+    def _format(self) -> formats.Format:
+        keys, values = self._layers[0][:2]
+        name, head_dim, value_dim = self._compact or (None, keys.shape[3], values.shape[3])
+        return formats.find(name, self._kv_dtype or keys.dtype, head_dim, value_dim)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the memos: pickle would give the views in them storage of their own."""
@@ -186,10 +235,17 @@ class PagedKVCache(Handled):
             raise RuntimeError("torch.compile cannot order direct use of the cache against the backend's writes")
         return self._layers[checks.integer("layer", layer, 0, self.num_layers - 1)]
 
+    def _viewable_layer(self, layer: int) -> Layer:
+        stored = self._layer(layer)
+        if stored.compact:
+            raise ValueError(f"a cache in kv_format {self._format.name!r} has no view of its keys or values: use read")
+        return stored
+
     def _fp8_layer(self, layer: int) -> Layer:
         stored = self._layer(layer)
-        if stored.keys.itemsize != 1:
-            raise ValueError(f"only an fp8 cache has scales, and this one is {stored.keys.dtype}")
+        if stored.compact or stored.keys.itemsize != 1:
+            kind = self._format.name if stored.compact else stored.keys.dtype
+            raise ValueError(f"only an fp8 cache has scales, and this one is {kind}")
         return stored
 
     def _read_scale(self, name: str, given: object, target: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -211,16 +267,21 @@ def allocate(
     checks.integer("num_layers", num_layers)
     checks.integer("num_pages", num_pages)
 
-    def pages(dim: int) -> torch.Tensor:
-        return torch.zeros(num_pages, page_size, spec.num_kv_heads, dim, dtype=spec.kv_dtype, device=device)
-
     def scale() -> torch.Tensor | None:
         fp8 = spec.kv_dtype in checks.FP8
         return torch.ones(spec.num_kv_heads, dtype=torch.float32, device=device) if fp8 else None
 
-    cache = PagedKVCache(
-        [Layer.of(pages(spec.head_dim), pages(spec.value_dim), scale(), scale()) for _ in range(num_layers)]
-    )
+    def layer() -> Layer:
+        shape = (num_pages, page_size, spec.num_kv_heads)
+        tensors = [torch.zeros(*shape, width, dtype=spec.kv_dtype, device=device) for width in spec._format.widths]
+        return Layer.of(tensors[0], tensors[-1], scale(), scale(), compact=spec.kv_format is not None)
+
+    return holding(spec, [layer() for _ in range(num_layers)])
+
+
+def holding(spec: AttentionSpec, layers: Sequence[Layer]) -> PagedKVCache:
+    """A cache of layers that were made for `spec`, with new summaries if it needs them."""
+    cache = PagedKVCache(layers, _compact(spec))
     add_summaries(cache, spec)
     learn(cache, spec)
     return cache
@@ -244,14 +305,53 @@ def add_summaries(cache: PagedKVCache, spec: AttentionSpec) -> None:
 def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
     """Raise unless `cache` is one that a backend with these settings can use."""
     checks.instance("cache", cache, PagedKVCache)
+    if cache._compact != _compact(spec):
+        wanted, got = (
+            f"kv_format {compact[0]!r} with heads of {compact[1]} and {compact[2]}" if compact else "no kv_format"
+            for compact in (_compact(spec), cache._compact)
+        )
+        raise ValueError(f"cache must have {wanted}, as the spec does, got {got}: see PagedKVCache.wrap_rows")
     dtypes = (spec.kv_dtype, torch.uint8) if spec.kv_dtype in checks.FP8 else (spec.kv_dtype,)
-    shape = ("pages", page_size, spec.num_kv_heads)
-    checks.tensor("cache.key(0)", cache.key(0), (*shape, spec.head_dim), dtypes, device)
-    checks.tensor("cache.value(0)", cache.value(0), (*shape, spec.value_dim), dtypes, device)
+    names = ["the cache's rows"] if spec.kv_format else ["cache.key(0)", "cache.value(0)"]
+    for name, pages, width in zip(names, cache._layer(0).tensors.values(), spec._format.widths, strict=True):
+        checks.tensor(name, pages, ("pages", page_size, spec.num_kv_heads, width), dtypes, device)
     if spec.summary:
         checks.integer("the number of blocks in the cache", cache.num_pages * page_size // spec.summary.block_size)
         if (summaries := cache._layers[0].summaries) is not None:
             checks.tensor("summaries[0]", summaries, ("pages", spec.summary_bytes(page_size)), (torch.uint8,), device)
+
+
+def _compact(spec: AttentionSpec) -> tuple[str, int, int] | None:
+    return None if spec.kv_format is None else (spec.kv_format, spec.head_dim, spec.value_dim)
+
+
+def _by_layer(lists: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """Turn arguments that have a tensor for each layer into a tuple for each layer. Those for tokens are required."""
+    first = next(iter(lists.values()))
+    for name, tensors in lists.items():
+        if tensors is None and name not in ("keys", "values", "rows"):
+            continue
+        if not isinstance(tensors, (Sequence, torch.Tensor)) or (
+            isinstance(tensors, torch.Tensor) and tensors.ndim in (0, 2 if name == "summaries" else 4)
+        ):
+            raise TypeError(f"{name} must be a list with one tensor per layer, got {type(tensors).__name__}")
+        if len(tensors) != len(first) or not len(first):
+            raise ValueError(
+                f"{name} must have one tensor for each of {len(first) or 'the'} layers, got {len(tensors)}"
+            )
+    return list(zip(*([None] * len(first) if tensors is None else tensors for tensors in lists.values()), strict=True))
+
+
+def _check_pages(name: str, pages: Any, shape: Sequence[int | str], dtype: torch.dtype, device: torch.device) -> None:
+    checks.tensor(name, pages, shape, [dtype], device)
+    checks.dense(name, pages)
+    checks.writable(name, pages)
+
+
+def _check_summaries(index: int, own: torch.Tensor | None, first: torch.Tensor | None, pages: torch.Tensor) -> None:
+    if first is not None or own is not None:
+        size = "bytes" if first is None or index == 0 else first.shape[1]
+        _check_pages(f"summaries[{index}]", own, [len(pages), size], torch.uint8, pages.device)
 
 
 def _check_layer(index: int, layer: Layer, first: Layer) -> None:
@@ -261,15 +361,8 @@ def _check_layer(index: int, layer: Layer, first: Layer) -> None:
     dtype, device = first.keys.dtype, first.keys.device
     checks.tensor("values[0]", first.values, [*first.keys.shape[:3], "value_dim"], [dtype], device)
     for name, pages, like in (("keys", layer.keys, first.keys), ("values", layer.values, first.values)):
-        checks.tensor(f"{name}[{index}]", pages, like.shape, [dtype], device)
-        checks.dense(f"{name}[{index}]", pages)
-        checks.writable(f"{name}[{index}]", pages)
-    if first.summaries is not None or layer.summaries is not None:
-        name, summaries = f"summaries[{index}]", cast(torch.Tensor, layer.summaries)
-        size = "bytes" if first.summaries is None or layer is first else first.summaries.shape[1]
-        checks.tensor(name, summaries, [len(first.keys), size], [torch.uint8], device)
-        checks.dense(name, summaries)
-        checks.writable(name, summaries)
+        _check_pages(f"{name}[{index}]", pages, like.shape, dtype, device)
+    _check_summaries(index, layer.summaries, first.summaries, first.keys)
     for name, scale in (("k_scales", layer.k_scale), ("v_scales", layer.v_scale)):
         if scale is not None:
             if dtype.itemsize != 1:

@@ -7,6 +7,11 @@ Version 1 of the data is a dict:
     keys, values     [layers, pages, page_size, kv_heads, dim], typed uint8 if they are fp8
     k_scales,        float32 [layers, kv_heads] if they are fp8, and otherwise None
     v_scales
+
+For a compact format, `format` is its name, and in place of keys and values there are:
+
+    rows             uint8 [layers, pages, page_size, kv_heads, row_bytes]
+    dims             [head_dim, value_dim]
 """
 
 from collections.abc import Mapping
@@ -22,11 +27,11 @@ if TYPE_CHECKING:
     from kvattn.cache.paged import PagedKVCache
 
 VERSION = 1
-_ENTRIES = ("version", "format", "keys", "values", "k_scales", "v_scales")
+UNTYPED = "A cache typed uint8 learns its format from a backend: see from_cache and warm_up(cache=)"
 
 
 def export_pages(cache: "PagedKVCache", pages: list[int], device: torch.device) -> dict[str, Any]:
-    data: dict[str, Any] = {"version": VERSION, "format": _format(cache)}
+    data: dict[str, Any] = {"version": VERSION, "format": cache._format.name, **_dims(cache)}
     ids = indices(pages, cache.device)
     for name, stored in _storage(cache).items():
         data[name] = stored[0].new_empty(len(stored), len(pages), *stored[0].shape[1:], device=device)
@@ -50,12 +55,15 @@ def _check(cache: "PagedKVCache", count: int, data: Mapping[str, Any]) -> None:
     checks.instance("data", data, Mapping)
     if data.get("version", VERSION) != VERSION:
         raise ValueError(f"data['version'] must be {VERSION}, the one that this kvattn reads, got {data['version']!r}")
-    if missing := [name for name in _ENTRIES if name not in data]:
-        raise ValueError(f"data must come from export_pages, got one that lacks {', '.join(missing)}")
-    if data["format"] != (own := _format(cache)):
-        hint = ". A cache typed uint8 learns its format from a backend: see from_cache and warm_up(cache=)"
-        hint = hint if "uint8" in (own, data["format"]) else ""
+    if data.get("format", own := cache._format.name) != own:
+        hint = f". {UNTYPED}" if "uint8" in (own, data["format"]) else ""
         raise ValueError(f"data['format'] must be this cache's, {own!r}, got {data['format']!r}{hint}")
+    entries = ("version", "format", *_dims(cache), *cache._layers[0].tensors, "k_scales", "v_scales")
+    if missing := [name for name in entries if name not in data]:
+        raise ValueError(f"data must come from export_pages, got one that lacks {', '.join(missing)}")
+    for name, dims in _dims(cache).items():
+        if data[name] != dims:
+            raise ValueError(f"data[{name!r}] must be this cache's, {dims}, got {data[name]!r}")
     for name, stored in _storage(cache).items():
         shape = (len(stored), count, *stored[0].shape[1:])
         checks.tensor(f"data[{name!r}]", data[name], shape, (stored[0].dtype,), None)
@@ -68,20 +76,22 @@ def _check(cache: "PagedKVCache", count: int, data: Mapping[str, Any]) -> None:
                     f"data[{name!r}][{layer}] must be this cache's, {scales[layer].tolist()}, "
                     f"got {data[name][layer].tolist()}: call set_scales first"
                 )
-    for stored_layer, k, v in zip(cache._layers, data["keys"], data["values"], strict=True):
+    given = [data[name] for name in cache._layers[0].tensors]
+    for stored_layer, k, v in zip(cache._layers, given[0], given[-1], strict=True):
         aliasing.check_write(stored_layer, k, v)
 
 
-def _format(cache: "PagedKVCache") -> str:
-    return str(cache._kv_dtype or cache.key(0).dtype).removeprefix("torch.")
+def _dims(cache: "PagedKVCache") -> dict[str, list[int]]:
+    """Where the tensors' shapes do not tell them."""
+    return {"dims": [cache._format.head_dim, cache._format.value_dim]} if cache._compact else {}
 
 
 def _storage(cache: "PagedKVCache") -> dict[str, list[torch.Tensor]]:
-    return {name: [indexable(getattr(layer, name)) for layer in cache._layers] for name in ("keys", "values")}
+    return {name: [indexable(layer.tensors[name]) for layer in cache._layers] for name in cache._layer(0).tensors}
 
 
 def _scales(cache: "PagedKVCache", device: torch.device) -> dict[str, torch.Tensor | None]:
-    if cache.key(0).itemsize != 1:
+    if cache._compact or cache.key(0).itemsize != 1:
         return {"k_scales": None, "v_scales": None}
     layers, heads = map(cache.scales, range(cache.num_layers)), cache.key(0).shape[2]
     k, v = (torch.stack([scale.expand(heads) for scale in side]).to(device) for side in zip(*layers, strict=True))

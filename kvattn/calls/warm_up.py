@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvattn.cache.paged import Layer, PagedKVCache, add_summaries
+from kvattn.cache.paged import Layer, PagedKVCache, holding
 from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata
 from kvattn.spec import AttentionSpec
@@ -61,12 +61,10 @@ def run(backend: Any, like: PagedKVCache | None, selection: bool, **options: boo
 def _stand_in(spec: AttentionSpec, page_size: int, device: torch.device, aligned: bool) -> PagedKVCache:
     """A cache of one page. Starting its rows one element late makes it unaligned."""
     skip = 0 if aligned else 1
-    keys, values = (
+    tensors = [
         torch.zeros(1, page_size, spec.num_kv_heads, -(-dim // 16) * 16 + skip, dtype=spec.kv_dtype, device=device)[
             ..., skip : skip + dim
         ]
-        for dim in (spec.head_dim, spec.value_dim)
-    )
-    cache = PagedKVCache([Layer.of(keys, values)])
-    add_summaries(cache, spec)
-    return cache
+        for dim in spec._format.widths
+    ]
+    return holding(spec, [Layer.of(tensors[0], tensors[-1], compact=spec.kv_format is not None)])

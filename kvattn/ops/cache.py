@@ -2,6 +2,7 @@
 
 import torch
 
+from kvattn import formats
 from kvattn.cache.paged import Layer
 from kvattn.common import checks
 from kvattn.ops import arguments, route
@@ -64,5 +65,5 @@ def check_entries(named: dict[str, Tensor], fp8: torch.dtype | None) -> None:
 
 @torch.no_grad()
 def store_in_torch(kv: tuple[Tensor, Tensor], layer: Layer, slots: Tensor, fp8: torch.dtype | None) -> None:
-    for new, pages, scale in ((kv[0], layer.keys, layer.k_scale), (kv[1], layer.values, layer.v_scale)):
-        paging.store(pages, scale, fp8 or new.dtype, slots.long(), new[: len(slots)])
+    k, v = (new[: len(slots)] for new in kv)
+    paging.store(layer, formats.find(None, fp8 or k.dtype, k.shape[2], v.shape[2]), slots.long(), k, v)

@@ -42,6 +42,8 @@ def _lacks(spec: AttentionSpec) -> str | None:
         return "it takes bfloat16 or float16, and this is float32"
     if spec.head_dim not in _HEAD_SIZES or spec.value_dim != spec.head_dim:
         return f"it takes keys and values both of size 64, 128 or 256, got {spec.head_dim} and {spec.value_dim}"
+    if spec.kv_format:
+        return f"it does not read kv_format {spec.kv_format!r}"
     if spec.summary:
         return "it has no summary decode"
     return "its bits depend on the batch" if spec.batch_invariant else None

@@ -40,6 +40,8 @@ FEATURES = {
     "fp8 cache, e5m2": {"kv_dtype": E5M2},
     "fp8 cache, with heads of 256": {"kv_dtype": E4M3, "dim": 256},
     "fp8 cache, with a soft cap": {"kv_dtype": E4M3, "soft_cap": 2.0},
+    "Compact cache, `int8`": {"kv_format": "int8"},
+    "Compact cache, `k6v4`": {"kv_format": "k6v4"},
     "Any group size": {"heads": (7, 1)},
     "Head size 64, 128 or 256": {"dim": 256},
     "Any other multiple of 16 from 48 to 256": {"dim": 80},
@@ -98,7 +100,8 @@ def serve(provider, page_size=16, skip=0, call=None, **options):
     spec = make_spec(**options)
     batch = make_batch("torch", [(66, 70)], spec, page_size).fill_new_tokens()
     pages = [torch.cat([x, x], -1)[..., skip : skip + x.shape[-1]].copy_(x) if skip else x for x in batch.pages]
-    backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(pages[:1], pages[1:]), provider)
+    cache = PagedKVCache.wrap_rows(spec, pages) if spec.kv_format else PagedKVCache.wrap(pages[:1], pages[1:])
+    backend = AttentionBackend.from_cache(spec, cache, provider)
     batch.backend = backend
     sight = {call: getattr(batch, f"random_{call}")()} if call in ("mask", "parents") else {}
     per_call = {call: per_head(spec)[1]} if call in ("sinks", "alibi_slopes") else {}
@@ -114,7 +117,10 @@ def test_support_matrix_lists_every_feature():
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("name", ["torch", pytest.param("triton", marks=needs_triton)])
 def test_support_matrix_is_true_of_the_portable_providers(name, feature):
-    assert documented_support()[feature][name] == "yes"
+    if documented_support()[feature][name] == "no":
+        with pytest.raises(ValueError, match="do not read kv_format"):
+            serve(name, **FEATURES[feature])
+        return
     serve(name, **FEATURES[feature])[1]()
 
 
@@ -122,6 +128,10 @@ def test_support_matrix_is_true_of_the_portable_providers(name, feature):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_support_matrix_is_true_of_hopper_and_auto_explains_each_gap(feature, prefills):
     supported = {"yes": True, "no": False}[documented_support()[feature]["hopper"]]
+    if "kv_format" in FEATURES[feature]:
+        with pytest.raises(ValueError, match="do not read kv_format"):
+            serve("hopper", **FEATURES[feature])
+        return
     backend, check = serve("auto", **FEATURES[feature])
     assert prefills() == ["_hopper_prefill" if supported else "_prefill"]
     said = dict(line.split(": ", 1) for line in backend.explain().splitlines())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec
-from tests.support import oracle
+from tests.support import format_oracle, oracle
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -69,7 +69,8 @@ def int32(values):
 
 
 def fill_nan(pages):
-    pages.copy_(torch.full(pages.shape, math.nan, device=pages.device))
+    """Bytes of 255 are NaN in fp8, and as a compact row's steps."""
+    pages.copy_(torch.full(pages.shape, 255 if pages.dtype == torch.uint8 else math.nan, device=pages.device))
 
 
 def pages_for(requests, page_size=16):
@@ -122,7 +123,7 @@ class Batch:
 
     @property
     def pages(self):
-        return self.cache.key(0), self.cache.value(0)
+        return tuple(self.cache._layer(0).tensors.values())
 
     def randn(self, *shape):
         return torch.randn(shape, generator=self.random).to(DEVICE, self.spec.dtype)
@@ -132,7 +133,12 @@ class Batch:
         return self.table[request, keys // self.backend.page_size], keys % self.backend.page_size
 
     def fill(self, request, begin, end):
-        index = self.index(request, begin, end)
+        index, spec = self.index(request, begin, end), self.spec
+        if spec.kv_format:
+            k, v = (self.randn(len(index[0]), spec.num_kv_heads, dim) for dim in (spec.head_dim, spec.value_dim))
+            sizes = 2 ** self.randn(*v.shape[:2], 1).clamp(-1, 1)  # so that a step taken from another token shows
+            self.pages[0][index] = spec._format.encode(k, v * sizes, None, None)[0]
+            return
         for pages in self.pages:
             rows = self.randn(len(index[0]), *pages.shape[2:]).to(pages.dtype)
             pages.view(torch.uint8 if pages.itemsize == 1 else pages.dtype)[index] = rows.view(
@@ -149,10 +155,10 @@ class Batch:
         """The request's keys and values as the cache holds them, with zeros left of its window."""
         first, kv_len = self.first[request], self.requests[request][1]
         index = self.index(request, first, kv_len)
-        rows = [
-            (pages.view(torch.uint8)[index].view(pages.dtype) if pages.itemsize == 1 else pages[index])
-            for pages in self.pages
-        ]
+        if self.spec.kv_format:
+            rows = self.cache.read(0, index[0] * self.backend.page_size + index[1])
+        else:
+            rows = [x.view(torch.uint8)[index].view(x.dtype) if x.itemsize == 1 else x[index] for x in self.pages]
         return [
             torch.nn.functional.pad(x.double() * scale, (0, 0, 0, 0, first, 0))
             for x, scale in zip(rows, self.scales, strict=True)
@@ -231,10 +237,13 @@ class Batch:
 
     def check_stored(self, positions=None):
         """The new tokens are in the cache, to its precision."""
-        precision = torch.finfo(self.spec.kv_dtype)
         for request, (q_len, kv_len) in enumerate(self.requests):
             if q_len and kv_len:
                 wanted = self.rotated(self.k, request, positions), self.v[self.rows(request)].double()
+                if self.spec.kv_format:
+                    format_oracle.check_rounded(self.spec.kv_format, [x[-q_len:] for x in self.stored(request)], wanted)
+                    continue
+                precision = torch.finfo(self.spec.kv_dtype)
                 for got, want, scale in zip(self.stored(request), wanted, self.scales, strict=True):
                     slack = 1e-5 + precision.tiny * precision.eps * float(scale.max())
                     torch.testing.assert_close(got[-q_len:], want, rtol=precision.eps * 0.51, atol=slack)

@@ -4,9 +4,8 @@ import torch
 
 from kvattn.cache.paged import Layer
 from kvattn.common.checks import UNPAGED
+from kvattn.formats.base import Format, as_bits
 from kvattn.planning.step import Step
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # fp8 has no indexed copy, and integers keep every bit
 
 
 def slots_of(step: Step, requests: torch.Tensor | int, keys: torch.Tensor, page_size: int) -> torch.Tensor:
@@ -21,24 +20,23 @@ def slots_of(step: Step, requests: torch.Tensor | int, keys: torch.Tensor, page_
     return (first + keys % page_size).where((keys >= 0) & (columns < table.shape[1]), -1)
 
 
-def load(pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor) -> torch.Tensor:
+def load_keys(layer: Layer, format: Format, slots: torch.Tensor) -> torch.Tensor:
     """Slots `[batch, keys]` as float32 `[batch, kv_heads, keys, dim]`; zeros for a slot outside the cache."""
-    rows = load_bits(pages.view(_BITS[dtype.itemsize]), slots).view(dtype).float()
-    return (rows if scale is None else rows.mul_(scale.reshape(-1, 1))).transpose(1, 2)
+    return format.keys(load_bits(as_bits(layer.keys), slots), layer.scales()[0]).transpose(1, 2)
 
 
-def load_layer(layer: Layer, dtype: torch.dtype, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`load` for the keys and the values."""
-    return load(layer.keys, layer.k_scale, dtype, slots), load(layer.values, layer.v_scale, dtype, slots)
+def load_layer(layer: Layer, format: Format, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `load_keys`, with the values."""
+    bits, (k_scale, v_scale) = [load_bits(as_bits(x), slots) for x in layer.tensors.values()], layer.scales()
+    return format.keys(bits[0], k_scale).transpose(1, 2), format.values(bits[-1], v_scale).transpose(1, 2)
 
 
-def load_by_head(
-    pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor
-) -> torch.Tensor:
-    """Each head's own slots, `[kv_heads, keys]`, as float32 `[kv_heads, keys, dim]`."""
+def load_by_head(layer: Layer, format: Format, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each head's own slots, `[kv_heads, keys]`, as float32 keys and values `[kv_heads, keys, dim]`."""
     heads = torch.arange(len(slots), device=slots.device)[:, None]
-    rows = load_bits(pages.view(_BITS[dtype.itemsize]), slots, heads).view(dtype).float()
-    return rows if scale is None else rows.mul_(scale.reshape(-1, 1, 1))
+    bits = [load_bits(as_bits(x), slots, heads) for x in layer.tensors.values()]
+    k_scale, v_scale = (None if scale is None else scale[..., None] for scale in layer.scales())
+    return format.keys(bits[0], k_scale), format.values(bits[-1], v_scale)
 
 
 def load_bits(pages: torch.Tensor, slots: torch.Tensor, *more_indices: torch.Tensor) -> torch.Tensor:
@@ -53,15 +51,10 @@ def load_bits(pages: torch.Tensor, slots: torch.Tensor, *more_indices: torch.Ten
     return rows.masked_fill_(outside.view(*slots.shape, *[1] * (rows.ndim - slots.ndim)), 0)
 
 
-def store(
-    pages: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype, slots: torch.Tensor, rows: torch.Tensor
-) -> None:
+def store(layer: Layer, format: Format, slots: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     """Store `[tokens, kv_heads, dim]`, leaving out the tokens whose slot is outside the cache."""
-    if dtype.itemsize == 1:
-        largest = torch.finfo(dtype).max
-        rows = (rows.float() if scale is None else rows.float() / scale.reshape(-1, 1)).clamp(-largest, largest)
-    bits = _BITS[dtype.itemsize]
-    store_bits(pages.view(bits), slots, rows.to(dtype).view(bits))
+    for pages, bits in zip(layer.tensors.values(), format.encode(k, v, *layer.scales()), strict=True):
+        store_bits(as_bits(pages), slots, bits)
 
 
 def store_bits(pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:

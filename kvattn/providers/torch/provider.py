@@ -67,8 +67,7 @@ class TorchProvider(Provider[TorchWork]):
         k, v = (x[: len(slots)] for x in kv)
         if self.turns is not None and positions is not None:
             k = arithmetic.rotate(k, positions[: len(slots)], self.turns)
-        paging.store(layer.keys, layer.k_scale, self.spec.kv_dtype, slots, k)
-        paging.store(layer.values, layer.v_scale, self.spec.kv_dtype, slots, v)
+        paging.store(layer, self.spec._format, slots, k, v)
         self.summarise(layer, slots)
 
     @torch.inference_mode()
@@ -140,7 +139,7 @@ class TorchProvider(Provider[TorchWork]):
         )
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
         slots = paging.slots_of(step, request, keys, self.page_size).where(keys < kv_len, -1)
-        k, v = paging.load_layer(call.layer, spec.kv_dtype, slots[None])
+        k, v = paging.load_layer(call.layer, spec._format, slots[None])
         plain = spec.soft_cap is None and call.lse is None and call.sinks is None and call.slopes is None
         plain &= spec.dtype != torch.float32 or self.device.type != "cuda"  # where SDPA drops some of float32's bits
         # Every row of a block is scored against all of the block's keys, so a narrow window wants a short block.
@@ -195,7 +194,7 @@ class TorchProvider(Provider[TorchWork]):
         visible, distance = visibility.sees(step, viewers, keys)
         visible &= ~located.padding[rows, None]
         slots = paging.slots_of(step, located.request[rows, None], keys, self.page_size).where(visible, -1)
-        return Keys(*paging.load_layer(layer, self.spec.kv_dtype, slots), visible[:, None, None], distance[:, None])
+        return Keys(*paging.load_layer(layer, self.spec._format, slots), visible[:, None, None], distance[:, None])
 
 
 def _may_be(flag: torch.Tensor) -> bool:

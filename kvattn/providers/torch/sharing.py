@@ -112,6 +112,6 @@ def _gather(
 ) -> Keys:
     """With no window, nothing hides a cached key: masks and trees speak only of new ones."""
     slots = paging.slots_of(call.step, group.requests[0], keys, page_size)
-    k, v = paging.load_layer(call.layer, spec.kv_dtype, slots[None])
+    k, v = paging.load_layer(call.layer, spec._format, slots[None])
     distance = None if call.slopes is None else (keys - position)[None]
     return Keys(k, v, keys.new_ones(1, 1, 1, 1, dtype=torch.bool), distance)

@@ -36,7 +36,7 @@ class TorchSummaries:
         """Rebuild the summary of every block that has one of these slots."""
         blocks = slots // self.size
         for some in (blocks.unique() if blocks.is_cpu else blocks).split(_BLOCKS_AT_ONCE):
-            keys = paging.load(layer.keys, layer.k_scale, self.spec.kv_dtype, self._keys_of(some))
+            keys = paging.load_keys(layer, self.spec._format, self._keys_of(some))
             paging.store_bits(self._stored(layer), some, summaries.encode(keys))
 
     def takes(self, call: Call, kv_len: Any) -> Any:
@@ -97,8 +97,7 @@ class TorchSummaries:
         spec, keys = self.spec, self._keys_of(blocks).flatten(1)
         visible, _ = visibility.sees(step, request.row, keys)
         slots = paging.slots_of(step, request.number, keys, self.page_size).where(visible, -1)
-        k = paging.load_by_head(layer.keys, layer.k_scale, spec.kv_dtype, slots)
-        v = paging.load_by_head(layer.values, layer.v_scale, spec.kv_dtype, slots)
+        k, v = paging.load_by_head(layer, spec._format, slots)
         chunk = arithmetic.Keys(k[None], v[None], visible[None, :, None], None)
         out, lse = arithmetic.attend(spec, request.q[None], [chunk], sinks, None)
         return out[0], lse[0]
