@@ -6,6 +6,7 @@ It drives the public API on CPU tensors, so each kernel is specialised exactly a
 
 import contextlib
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -52,6 +53,13 @@ def serve_summaries(spec, page_size, **options):
     backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
+def serve_compact(llama, per_head):
+    serve(replace(llama, kv_format="k6v4"), (1, 100))
+    options = {"kv_format": "int8", "soft_cap": 30.0, "rotary": Rotary(1e4, 128, dim=20)}
+    serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
+    serve_summaries(AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512)), 16)
+
+
 @contextlib.contextmanager
 def launching_publicly(card, check):
     from kvattn.kernels.runtime import launch
@@ -92,6 +100,7 @@ def compile_for(target, public=False):
         serve_summaries(AttentionSpec(32, 8, 128, torch.bfloat16, summary=SummaryDecode(4096)), 16)
         options = {"kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0, "summary": SummaryDecode(512, block_size=50)}
         serve_summaries(AttentionSpec(8, 1, 200, torch.float16, **options), 100, sinks=per_head)
+        serve_compact(llama, per_head)
         launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
         if target == "sm_90":

@@ -1,4 +1,4 @@
-"""How a token is stored. docs/formats.md gives each format's bytes, and `kernels/tiles/formats` is the kernels' twin."""
+"""How a token is stored. docs/formats.md gives the bytes, and `kernels/tiles/formats` is the kernels' twin."""
 
 import functools
 

@@ -26,6 +26,7 @@ from kvattn.kernels.runtime.views import (
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, find_live, header, read_live
 from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles.formats import compact
 from kvattn.kernels.tiles.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
 
 _WARP_ELEMENTS = 1024  # of one tensor
@@ -133,7 +134,10 @@ def _write(
         tl.debug_barrier()  # the rows may be rotated in place, and several threads may load the same element
     if HEADS.q > 0:
         _store_heads(row_starts(queries.rotated, token, q_head), q_head < V.q_heads, q, turn, None, V, P)
-    if HEADS.kv > 0:
+    if HEADS.kv > 0 and V.compact is not None:
+        starts, live = _find_rows(entries.cache.k, slot, head, V)
+        compact.store(starts, live, _whole_heads(k, turn, V, P), v, V)
+    elif HEADS.kv > 0:
         starts, live = _find_rows(entries.cache.k, slot, head, V)
         _store_heads(starts, live, k, turn, None if V.fp8 is None else _scale(entries.cache.k, head, V), V, P)
         if entries.v is not None:
@@ -217,6 +221,22 @@ def _store_heads(
             _store(starts + P.pairs, live, second, scale, V, P.pairs)
         if P.dim < V.head_dim:
             _store(starts + P.dim, live, parts[1], scale, V, V.head_dim - P.dim)
+
+
+@triton.jit
+def _whole_heads(parts: tl.tuple, turn: tl.tuple, V: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """Rotate what `_load_heads` gave, and put it back in order, as `[heads, V.head_width]`."""
+    if P is None:
+        heads = parts[0]
+    else:
+        first, second = rotate(parts[0], turn)
+        channel = tl.arange(0, V.head_width)[None, :].broadcast_to(first.shape[0], V.head_width)
+        place = channel if P.interleaved else 2 * (channel % P.pairs) + channel // P.pairs
+        turned = channel < P.dim
+        heads = tl.where(turned, tl.gather(tl.interleave(first, second), tl.where(turned, place, 0), 1), 0.0)
+        if P.dim < V.head_dim:
+            heads = tl.where(turned, heads, tl.gather(parts[1], tl.maximum(channel - P.dim, 0), 1).to(tl.float32))
+    return heads
 
 
 @triton.jit

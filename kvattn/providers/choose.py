@@ -58,8 +58,6 @@ def _make(name: str, spec: AttentionSpec, page_size: int, device: torch.device, 
         return flashinfer.obstacle(spec, device) or flashinfer.FlashInferProvider(_writer(spec, page_size, device))
     if reason := triton_obstacle(device, allow_interpreter=by_name):
         return reason
-    if spec.kv_format:
-        return f"its kernels do not read kv_format {spec.kv_format!r}"
     if name == "triton":
         from kvattn.providers.gpu.triton import TritonProvider
 

@@ -117,10 +117,7 @@ def test_support_matrix_lists_every_feature():
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("name", ["torch", pytest.param("triton", marks=needs_triton)])
 def test_support_matrix_is_true_of_the_portable_providers(name, feature):
-    if documented_support()[feature][name] == "no":
-        with pytest.raises(ValueError, match="do not read kv_format"):
-            serve(name, **FEATURES[feature])
-        return
+    assert documented_support()[feature][name] == "yes"
     serve(name, **FEATURES[feature])[1]()
 
 
@@ -128,10 +125,6 @@ def test_support_matrix_is_true_of_the_portable_providers(name, feature):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_support_matrix_is_true_of_hopper_and_auto_explains_each_gap(feature, prefills):
     supported = {"yes": True, "no": False}[documented_support()[feature]["hopper"]]
-    if "kv_format" in FEATURES[feature]:
-        with pytest.raises(ValueError, match="do not read kv_format"):
-            serve("hopper", **FEATURES[feature])
-        return
     backend, check = serve("auto", **FEATURES[feature])
     assert prefills() == ["_hopper_prefill" if supported else "_prefill"]
     said = dict(line.split(": ", 1) for line in backend.explain().splitlines())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from kvattn.formats import Compact
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.summary import summary_shape
 
@@ -26,6 +27,7 @@ class Variant:
     fp32: bool
     fp8: str | None
     fp8_pairs: bool  # a row of values can be read as uint16, and each half of it fills a matrix product
+    compact: Compact | None
     soft_cap: float | None
     windowed: bool
     cuda: bool
@@ -46,6 +48,7 @@ class Variant:
         soft_cap: float | None = None,
         windowed: bool = False,
         block_size: int = 0,
+        compact: Compact | None = None,
     ) -> "Variant":
         """Each pair is for the queries, then for the cache's heads, values and storage."""
         head_width, value_width = (max(triton.next_power_of_2(dim), 16) for dim in dims)
@@ -60,6 +63,7 @@ class Variant:
             fp32=dtypes[0] == torch.float32,
             fp8=_FP8_NAMES.get(dtypes[1]),
             fp8_pairs=dtypes[1] in _FP8_NAMES and dtypes[0] != torch.float32 and dims[1] % 2 == 0 and dims[1] > 16,
+            compact=compact,
             soft_cap=soft_cap,
             windowed=windowed,
             cuda=gpu.backend == "cuda",

@@ -16,7 +16,7 @@ from kvattn.kernels.runtime.views import Pages, slot_starts
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, header
 from kvattn.kernels.summary.views import Summaries, summary_starts
-from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles import formats, fp8
 
 _SPAN = tl.constexpr(16)  # the most slots that one program looks at
 _STEP, _LEAST_STEP, _MOST_STEP = map(tl.constexpr, (summary.STEP, *summary.STEP_RANGE))
@@ -28,16 +28,16 @@ def build(
     """`schedule` is that of the write just before, if it had one."""
     tokens = slots.shape[0]
     span = 1 if tokens <= 512 else _SPAN.value  # in a batch of decodes, every slot is in a block of its own
-    channels, options, formats = _settings(v)
+    channels, options, fp8s = _settings(v)
     grid = (-(-tokens // span), v.kv_heads, -(-v.summary_width // channels))
     # Told nothing of alignment, Triton gives each thread one channel, and so needs no shuffles to reduce it.
     keys, summaries = keys._replace(aligned=False), summaries._replace(aligned=False)
-    launch(_build, gpu, grid, options, slots, tokens, span, keys, summaries, schedule, v, *formats)
+    launch(_build, gpu, grid, options, slots, tokens, span, keys, summaries, schedule, v, *fp8s)
 
 
 @cache
 def _settings(v: Variant) -> tuple[int, Options, tuple[Variant, Variant]]:
-    channels = min(v.head_width, 128)
+    channels = v.head_width if v.compact else min(v.head_width, 128)
     options = Options(num_warps=max(channels // 32, 1), enable_fp_fusion=False)
     return channels, options, (replace(v, fp8="e4m3"), replace(v, fp8="e5m2"))
 
@@ -77,17 +77,14 @@ def _build(
 def _summarise(
     keys: Pages, summaries: Summaries, block: tl.tensor, V: tl.constexpr, CENTRE: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    CHANNELS: tl.constexpr = min(V.head_width, 128)
+    CHANNELS: tl.constexpr = min(V.head_width, 128) if V.compact is None else V.head_width
     TOKENS: tl.constexpr = max(triton.next_power_of_2(V.block_size), 4)
     PER_PAGE: tl.constexpr = V.page_size // V.block_size
     page, head = block // PER_PAGE, tl.program_id(1)
     token, channel = tl.arange(0, TOKENS)[:, None], tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     live = token < V.block_size
     starts = slot_starts(keys, page, block % PER_PAGE * V.block_size + token, head)
-    k = tl.load(starts + channel[None, :], live & (channel < V.head_dim)[None, :], other=0.0)
-    if V.fp8 is not None:
-        k = fp8.widen(k, V).to(tl.float32) * fp8.scale_of(keys, head)
-    k = k.to(tl.float32)
+    k = formats.read_keys(keys, starts, live, head, channel, V)
 
     low, high = tl.min(tl.where(live, k, float("inf")), 0), tl.max(tl.where(live, k, float("-inf")), 0)
     centre = fp8.narrow((low + high) / 2, CENTRE)

@@ -5,19 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels.runtime.views import (
-    Cache,
-    Matrix,
-    Pages,
-    Result,
-    Rows,
-    load_rows,
-    matrix_row,
-    row_starts,
-    slot_starts,
-    store_rows,
-)
-from kvattn.kernels.tiles import fp8, scores, softmax, visibility
+from kvattn.kernels.runtime.views import Cache, Matrix, Result, Rows, load_rows, matrix_row, row_starts, store_rows
+from kvattn.kernels.tiles import formats, scores, softmax, visibility
 from kvattn.kernels.tiles.scores import Scoring
 from kvattn.kernels.tiles.softmax import State
 from kvattn.kernels.tiles.visibility import Masks, Sight
@@ -47,11 +36,7 @@ class Query(NamedTuple):
 def load_query(inputs: Inputs, sight: Sight, head: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> Query:
     q = load_rows(row_starts(inputs.q, sight.token, head), sight.live, V.head_dim, V.head_width)
     scale = tl.full(head.shape, inputs.scoring.scale, tl.float32)
-    if V.fp8 is not None:
-        scale *= fp8.scale_of(inputs.cache.k, kv_head)
-        if q.dtype == tl.bfloat16:
-            q, size = fp8.fit_queries(q)
-            scale *= size
+    q, scale = formats.fit_queries(q, scale, inputs.cache.k, kv_head, V)
     return Query(q, head, scale, kv_head, sight)
 
 
@@ -70,7 +55,7 @@ def _find_pages(
     query: Query, inputs: Inputs, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
     """The page of each key in a tile, or -1 for a page that starts past `end`."""
-    pages, start, key = matrix_row(inputs.table, query.sight.request.index), start.to(tl.uint32), tl.arange(0, T.keys)
+    pages, start, key = matrix_row(inputs.table, query.sight.request.index), tl.cast(start, tl.uint32), tl.arange(0, T.keys)
     if T.keys % V.page_size == 0 or V.page_size % T.keys == 0:  # then a thread's entries lie at constant distances
         column = key // V.page_size
         return tl.load(pages + start // V.page_size + column, column * V.page_size < end - start.to(tl.int32), other=-1)
@@ -126,16 +111,9 @@ def attend_tile(
         present &= key < sight.end - start
         if V.windowed:
             present &= key >= visibility.first_owned(sight.rule, sight.request) - start
-    k = _load_tile(inputs.cache.k, page, row, query.kv_head, present, V, V.head_dim, V.head_width)
-    # Shared memory can transpose only 16-bit elements, so a low tile reads fp8 values two channels at a time.
-    PAIRED: tl.constexpr = V.fp8_pairs and inputs.cache.v.aligned and query.q.shape[0] == 16
-    if PAIRED:
-        starts = slot_starts(inputs.cache.v, page, row, query.kv_head).to(tl.pointer_type(tl.uint16))
-        v = load_rows(starts, present, V.value_dim // 2, V.value_width // 2)
-    else:
-        v = _load_tile(inputs.cache.v, page, row, query.kv_head, present, V, V.value_dim, V.value_width)
+    k, v = formats.load(inputs.cache, page, row, query.kv_head, present, V, query.q.shape[0])
 
-    logits = _score(tl.dot(query.q, tl.trans(k), input_precision="ieee"), query, inputs, start + key[None, :], V)
+    logits = _score(formats.products(query.q, k, V), query, inputs, start + key[None, :], V)
     if EDGE:
         hides = True  # a low tile has too few scores for a branch to pay
         if query.q.shape[0] > 16:
@@ -144,22 +122,16 @@ def attend_tile(
         if hides:
             logits = visibility.hide(logits, sight, inputs.masks, start, key[None, :], V)
     unit = scores.unit(query.scale, inputs.scoring, V)
-    slope, base, fade, offset = softmax.advance(tl.max(logits, 1), unit, state.offset)
+    slope, base, fade, offset = softmax.advance(formats.top(logits, unit, v, V), unit, state.offset)
     weights = tl.exp2(logits * slope[:, None] - base[:, None])
     total = state.total * fade[:, None] + (weights if state.total.shape[1] > 1 else tl.sum(weights, 1)[:, None])
-    if PAIRED:
-        values = fp8.add_product(state.weighted, fade, weights.to(tl.float16), v, V)
-    else:
-        values = tl.dot(weights.to(v.dtype), v, state.weighted * fade[:, None], input_precision="ieee")
-    return State(values, offset, total)
+    return State(formats.add_values(state.weighted, fade, weights, v, V), offset, total)
 
 
 @triton.jit
 def settle(state: State, query: Query, inputs: Inputs, V: tl.constexpr) -> State:
     """After the last tile: a state in plain units, ready to be merged or stored."""
-    values = state.weighted
-    if V.fp8 is not None:
-        values *= fp8.scale_of(inputs.cache.v, query.kv_head)
+    values = formats.restore(state.weighted, inputs.cache.v, query.kv_head, V)
     offset = softmax.settle(state.offset, scores.unit(query.scale, inputs.scoring, V))
     return State(values, offset, tl.sum(state.total, 1))
 
@@ -178,25 +150,6 @@ def store_result(
     store_rows(row_starts(result.out, token, head), live, state.weighted * factor[:, None], V.value_dim, KEEP)
     if result.lse is not None:
         tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, lse, live)
-
-
-@triton.jit
-def _load_tile(
-    pages: Pages,
-    page: tl.tensor,
-    row: tl.tensor,
-    head: tl.tensor,
-    present: tl.tensor,
-    V: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    tile = load_rows(slot_starts(pages, page, row, head), present, DIM, WIDTH)
-    if V.fp8 is not None:
-        tile = fp8.widen(tile, V)
-        if V.fp32:
-            tile = tile.to(tl.float32)
-    return tile
 
 
 @triton.jit

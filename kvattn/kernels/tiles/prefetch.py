@@ -21,8 +21,12 @@ def prefetch(
     keys = (begin + tl.arange(0, _KEYS)).to(tl.uint32)
     page = tl.load(matrix_row(inputs.table, table_row) + keys // V.page_size, keys < end.to(tl.uint32), other=-1)
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
-    _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.head_dim, V.head_width)
-    _prefetch_rows(inputs.cache.v, page, keys % V.page_size, kv_head, present, V.value_dim, V.value_width)
+    if V.compact is None:
+        _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.head_dim, V.head_width)
+        _prefetch_rows(inputs.cache.v, page, keys % V.page_size, kv_head, present, V.value_dim, V.value_width)
+    else:
+        ROW: tl.constexpr = V.compact.row_bytes
+        _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, ROW, triton.next_power_of_2(ROW))
 
 
 @triton.jit

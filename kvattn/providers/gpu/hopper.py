@@ -27,6 +27,8 @@ def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str |
     if not card.hopper:
         name = {"cuda": f"sm_{card.arch}", "interpreter": "Triton's interpreter"}.get(card.backend, card.arch)
         return f"its kernel is for sm_90, and this is {name}"
+    if spec.kv_format:
+        return f"its kernel does not read kv_format {spec.kv_format!r}"
     if spec.dtype == torch.float32:
         return "its kernel takes bfloat16 or float16 queries, and these are float32"
     if any(dim % 16 or not 48 <= dim <= 256 for dim in (spec.head_dim, spec.value_dim)):

@@ -6,6 +6,7 @@ import torch
 
 from kvattn.cache.paged import Layer
 from kvattn.common import checks
+from kvattn.formats import Compact
 from kvattn.kernels.decode import decode
 from kvattn.kernels.merge import merge
 from kvattn.kernels.prefill import prefill
@@ -43,6 +44,7 @@ class TritonProvider(Provider[GpuWork]):
             spec.soft_cap,
             spec.window is not None,
             spec.summary.block_size if spec.summary else 0,
+            spec._format if isinstance(spec._format, Compact) else None,
         )
         self._planner = Planner(spec, self.variant, self.gpu, device, self.persistent)
         self._summaries = self._planner.summaries

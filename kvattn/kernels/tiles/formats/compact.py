@@ -1,0 +1,167 @@
+"""Tiles in a compact format. Its own file packs and unpacks codes, which count from 0, and this one does the rest.
+
+The products take levels, and never a key or a value. A key's step multiplies its scores, and a value's its weights.
+A rotation is applied to the queries and undone on the sums, so once for each row.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.runtime.views import Pages, load_rows, slot_starts, store_rows
+from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles.formats import hadamard, int8, k6v4, planes
+
+_KEYS, _VALUES = tl.constexpr(0), tl.constexpr(1)
+_GAIN = tl.constexpr(512.0)  # what `_levels` leaves out
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it makes the adder round to a whole number, in the sum's low bits
+
+
+class Heads(NamedTuple):
+    """A tile's keys, or its values."""
+
+    codes: tl.tuple  # see `planes.py`
+    step: tl.tensor
+
+
+@triton.jit
+def fit_queries(q: tl.tensor, scale: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if V.compact.rotated:
+        q = hadamard.rotate(q.to(tl.float32))
+    if not V.fp32 and q.dtype != tl.float16:
+        q, size = fp8.fit_queries(q)
+        scale *= size
+    return q, scale * _GAIN
+
+
+@triton.jit
+def load(
+    rows: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor, present: tl.tensor, V: tl.constexpr
+) -> tuple[Heads, Heads]:
+    starts = slot_starts(rows, page, row, head)
+    return _load_keys(starts, present, V, rows.aligned), _load_values(starts, present, V, rows.aligned)
+
+
+@triton.jit
+def products(q: tl.tensor, k: Heads, V: tl.constexpr) -> tl.tensor:
+    levels = _operands(k, q.shape[0], V, _KEYS)
+    queries, sums = planes.split(q, len(levels)), tl.zeros([q.shape[0], k.step.shape[0]], tl.float32)
+    for i in tl.static_range(len(levels)):
+        sums = tl.dot(queries[i], tl.trans(levels[i]), sums, input_precision="ieee")
+    return sums * k.step[None, :]
+
+
+@triton.jit
+def lift(scores: tl.tensor, unit: tl.tensor, v: Heads) -> tl.tensor:
+    """Add each value's step to its scores, as a power of two.
+
+    A weight times its step must fit float16, so the largest of those is to be about 1, not the largest weight.
+    The floor keeps the weights' total within float32.
+    """
+    exponent = tl.maximum((v.step.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127, -90)
+    return scores + exponent.to(tl.float32)[None, :] * (1.0 / unit)[:, None]
+
+
+@triton.jit
+def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: Heads, V: tl.constexpr) -> tl.tensor:
+    levels = _operands(v, sums.shape[0], V, _VALUES)
+    weights = (weights * v.step[None, :]).to(levels[0].dtype)
+    before, after = planes.split(sums, len(levels)), ()
+    for i in tl.static_range(len(levels)):
+        after = after + (tl.dot(weights, levels[i], before[i] * fade[:, None], input_precision="ieee"),)  # type: ignore[assignment]
+    return planes.join(after)
+
+
+@triton.jit
+def restore(sums: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return (hadamard.restore(sums) if V.compact.rotated else sums) * _GAIN
+
+
+@triton.jit
+def read_keys(starts: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    k = _load_keys(starts, live, V, False)
+    return restore(_levels(planes.join(k.codes), V, _KEYS).to(tl.float32), V) * k.step[:, None]
+
+
+@triton.jit
+def store(starts: tl.tensor, live: tl.tensor, k: tl.tensor, v: tl.tensor, V: tl.constexpr) -> None:
+    """Whole rows, from whole heads whose padding is zeros."""
+    k, k_step = _round(k.to(tl.float32), V, _KEYS)
+    v, v_step = _round(v.to(tl.float32), V, _VALUES)
+    if V.compact.name == "int8":
+        int8.store(starts, live, k, v, V)
+    else:
+        k6v4.store(starts, live, k, v, V)
+    byte = tl.arange(0, 16)[None, :]
+    word = tl.where(byte < 4, k_step, tl.where(byte < 8, v_step, 0.0)).to(tl.int32, bitcast=True)
+    store_rows(starts + V.compact.steps_at, live, (word >> byte % 4 * 8).to(tl.uint8), 16)
+
+
+@triton.jit
+def _load_keys(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, ALIGNED: tl.constexpr) -> Heads:
+    if V.compact.name == "int8":
+        codes = int8.load_keys(starts, present, V)
+    else:
+        codes = k6v4.load_keys(starts, present, V)
+    return Heads(codes, _load_step(starts + V.compact.steps_at, present, ALIGNED))
+
+
+@triton.jit
+def _load_values(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, ALIGNED: tl.constexpr) -> Heads:
+    if V.compact.name == "int8":
+        codes = int8.load_values(starts + V.compact.values_at, present, V, ALIGNED)
+    else:
+        codes = k6v4.load_values(starts + V.compact.values_at, present, V, ALIGNED)
+    return Heads(codes, _load_step(starts + (V.compact.steps_at + 4), present, ALIGNED))
+
+
+@triton.jit
+def _load_step(at: tl.tensor, present: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    if ALIGNED:
+        step = tl.load(at.to(tl.pointer_type(tl.float32)), present, other=0.0)
+    else:
+        shifted = load_rows(at, present, 4, 4).to(tl.int32) << 8 * tl.arange(0, 4)[None, :]
+        step = tl.sum(shifted, 1).to(tl.float32, bitcast=True)
+    return step
+
+
+@triton.jit
+def _operands(heads: Heads, ROWS: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
+    """A low tile's products read registers, a plane at a time. A taller one's want a single operand."""
+    if ROWS == 16 and not V.fp32:
+        levels = [_levels(codes, V, SIDE) for codes in heads.codes]
+    else:
+        levels = (_levels(planes.join(heads.codes), V, SIDE),)  # type: ignore[assignment]
+    return levels
+
+
+@triton.jit
+def _levels(codes: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """Divided by `_GAIN`, and exact. A code's bits are the float16 `code * 2^-24`, so this is one multiply-add for two."""
+    levels = codes.to(tl.uint16).to(tl.float16, bitcast=True) * (2**24 / _GAIN) - _centre(V, SIDE) / _GAIN
+    return levels.to(tl.float32) if V.fp32 else levels
+
+
+@triton.jit
+def _round(heads: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Codes, and a column of steps."""
+    TOP: tl.constexpr = V.compact.tops[SIDE]
+    if V.compact.rotated:
+        heads = hadamard.rotate(heads)
+    # Compared as integers, NaN is the largest.
+    largest = tl.max(heads.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    step = tl.div_rn(largest, TOP)
+    levels = tl.where((step > 0) & (step < float("inf")), tl.div_rn(heads, step), 0.0)
+    levels = tl.minimum(tl.maximum(levels, -TOP), TOP)
+    CENTRE: tl.constexpr = _centre(V, SIDE)
+    # A centre that is a whole number joins the rounder, since a sum of its own would round the level once more.
+    rounded = levels + (CENTRE + _ROUNDER) if CENTRE % 1 == 0 else levels + CENTRE + _ROUNDER
+    return rounded.to(tl.int32, bitcast=True).to(tl.uint8), step
+
+
+@triton.constexpr_function
+def _centre(v: tl.constexpr, side: int) -> float:
+    """The code of level 0. Whole levels leave the lowest code unused."""
+    top = v.compact.tops[side]
+    return top + 1 if top % 1 == 0 else top

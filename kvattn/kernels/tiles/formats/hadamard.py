@@ -1,0 +1,41 @@
+"""The rotation of `kvattn.formats.hadamard`, with the same roundings, on float32 `[rows, a power of two]`."""
+
+import triton
+import triton.language as tl
+
+from kvattn.formats.hadamard import SIGN_SEED
+
+_SEED = tl.constexpr(SIGN_SEED)
+
+
+@triton.jit
+def rotate(x: tl.tensor) -> tl.tensor:
+    return _butterflies(x * _gains(x.shape[1]))
+
+
+@triton.jit
+def restore(x: tl.tensor) -> tl.tensor:
+    return _butterflies(x) * _gains(x.shape[1])
+
+
+@triton.jit
+def _gains(SIZE: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, SIZE).to(tl.uint32)[None, :]
+    return tl.where(channel * channel * _SEED >> 31 != 0, -(SIZE**-0.5), SIZE**-0.5)
+
+
+@triton.jit
+def _butterflies(x: tl.tensor) -> tl.tensor:
+    """A pair's bits, summed, less a channel's own, are its partner's. Unlike a split, a sum leaves them where they are."""
+    ROWS: tl.constexpr = x.shape[0]
+    SIZE: tl.constexpr = x.shape[1]
+    for stage in tl.static_range(_log2(SIZE)):
+        bits = x.to(tl.int32, bitcast=True).reshape(ROWS, SIZE >> stage + 1, 2, 1 << stage)
+        partner = (tl.sum(bits, 2, keep_dims=True) - bits).reshape(ROWS, SIZE).to(tl.float32, bitcast=True)
+        x = partner + tl.where((tl.arange(0, SIZE) >> stage & 1 != 0)[None, :], -x, x)
+    return x
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1

@@ -1,0 +1,32 @@
+"""The codes of `kvattn.formats.k6v4`."""
+
+import triton
+import triton.language as tl
+
+from kvattn.kernels.runtime.views import load_rows, store_rows
+from kvattn.kernels.tiles.formats import planes
+
+
+@triton.jit
+def load_keys(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    PLANE: tl.constexpr = V.head_dim // 4
+    a = load_rows(starts, present, PLANE, PLANE)
+    b = load_rows(starts + PLANE, present, PLANE, PLANE)
+    c = load_rows(starts + 2 * PLANE, present, PLANE, PLANE)
+    return a & 63, b & 63, c & 63, (a >> 6) | (b >> 4 & 0x0C) | (c >> 2 & 0x30)
+
+
+@triton.jit
+def load_values(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+    words = planes.load_words(starts, present, V.value_dim // 4, V.value_dim // 4, ALIGNED)
+    return words & 15, words >> 4 & 15, words >> 8 & 15, words >> 12
+
+
+@triton.jit
+def store(starts: tl.tensor, live: tl.tensor, k: tl.tensor, v: tl.tensor, V: tl.constexpr) -> None:
+    PLANE: tl.constexpr = V.head_dim // 4
+    keys = planes.split(k, 4)
+    for i in tl.static_range(3):
+        store_rows(starts + i * PLANE, live, keys[i] | (keys[3] >> 2 * i << 6), PLANE)
+    low, high = planes.split(v, 2)
+    store_rows(starts + V.compact.values_at, live, low | (high << 4), V.value_dim // 2)
