@@ -231,6 +231,8 @@ class Batch:
             assert lse.dtype == FP32
             # Now and then a rotated q rounds the other way than the oracle's. Nothing else is below float32.
             slack = TOLERANCE[self.spec.dtype] + 2e-4 if self.spec.rotary else 2e-4
+            if self.spec.kv_format == "k6v4" and self.backend._provider.name != "torch" and self.spec.dtype != FP32:
+                slack += TOLERANCE[FP16]  # the kernels round q to float16 after its Hadamard rotation
             if self.backend._provider.name == "flashinfer":
                 slack += ROUNDED_WEIGHTS[self.spec.dtype]
             torch.testing.assert_close(lse.double(), want_lse, atol=slack, rtol=1e-5)

@@ -49,8 +49,7 @@ def for_attention(
     v: Variant, gpu: Gpu, settings: DecodeSettings, keys: int, tile: int, side_by_side: bool, invariant: bool
 ) -> Policy:
     """`keys` are in a tile of the general settings."""
-    channels, size = v.head_dim + v.value_dim, 1.0 if v.fp8 else 4.0 if v.fp32 else 2.0
-    size = v.compact.row_bytes / channels if v.compact else size
+    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 or v.compact else 4 if v.fp32 else 2
     memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * gpu.bytes_per_second)
     costs = Costs(
         start=56000 / channels,

@@ -17,7 +17,8 @@ def split(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
         planes = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     else:
         even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 4, 2, 2))
-        (a, c), (b, d) = tl.split(even), tl.split(odd)
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
         planes = a, b, c, d  # type: ignore[assignment]
     return planes
 
