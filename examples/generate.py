@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +129,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--chunk", type=count, default=512, help="most new tokens in a step (default: %(default)s)")
     parser.add_argument("--max-batch", type=count, default=32, help="most requests in a step (default: %(default)s)")
     parser.add_argument("--num-pages", type=count, help=f"cache size, in pages of {PAGE_SIZE} (default: enough)")
+    parser.add_argument("--kv-format", choices=["int8", "k6v4"], help="a compact cache (default: in --dtype)")
     parser.add_argument("--summary-budget", type=count, help="decode long requests from about this many tokens")
     parser.add_argument("--no-graphs", action="store_true", help="decode without CUDA graphs")
     parser.add_argument("--no-sharing", action="store_true", help="have each answer read its prompt for itself")
@@ -171,6 +173,7 @@ def run(args: argparse.Namespace) -> None:
         spec, *others = {AttentionSpec.from_hf_config(config, layer, **options) for layer in range(layers)}
     if others:
         raise llama.UnsupportedModelError("this example runs models whose layers all attend alike")
+    spec = replace(spec, kv_format=args.kv_format)
 
     text = ChatText(folder) if folder else ByteText()
     prompts = [text.encode(prompt) for prompt in args.prompt]

@@ -154,9 +154,7 @@ def _storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, kv_format: str | 
     if kv_format is None:
         checks.dtype("kv_dtype", kv_dtype := dtype if kv_dtype is None else kv_dtype, (dtype, *checks.FP8))
         return kv_dtype
-    checks.instance("kv_format", kv_format, str)
-    if kv_format not in formats.COMPACT:
-        raise ValueError(f"kv_format must be {' or '.join(map(repr, formats.COMPACT))} or None, got {kv_format!r}")
+    formats.check_name(kv_format)
     if kv_dtype not in (None, dtype, torch.uint8):
         raise ValueError(f"kv_format ({kv_format!r}) cannot be combined with kv_dtype ({kv_dtype}): pass only one")
     return torch.uint8

@@ -14,6 +14,13 @@ from kvattn.formats.k6v4 import K6V4
 COMPACT: dict[str, type[Compact]] = {"int8": Int8, "k6v4": K6V4}
 
 
+def check_name(kv_format: object) -> None:
+    if kv_format is not None:
+        checks.instance("kv_format", kv_format, str)
+        if kv_format not in COMPACT:
+            raise ValueError(f"kv_format must be {' or '.join(map(repr, COMPACT))} or None, got {kv_format!r}")
+
+
 @functools.cache
 def find(kv_format: str | None, kv_dtype: torch.dtype, head_dim: int, value_dim: int) -> Format:
     """The format that these fields of a spec describe. Raises if it cannot hold heads of these sizes."""

@@ -52,23 +52,29 @@ def test_a_model_that_cannot_be_served_is_refused_before_any_long_run(family, re
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_attention_over_rounded_keys_is_attention_over_a_cache_of_that_format(format, seeded):
-    q, k, v = (3 * torch.randn(1, 2, 40, 16).bfloat16() for _ in "qkv")
+    q, k, v = (3 * torch.randn(1, 2, 40, 64).bfloat16() for _ in "qkv")
 
     def attend(spec, *kv):
         backend = AttentionBackend(spec, num_layers=1, num_pages=3, device="cpu")
         plan = backend.plan(AttentionMetadata([0, 40], [40], [[0, 1, 2]]))
-        return backend.forward(0, *(x[0].transpose(0, 1) for x in (q, *kv)), plan)
+        return backend.forward(0, *(x[0].transpose(0, 1).to(spec.dtype) for x in (q, *kv)), plan)
 
-    stored = settings.as_stored(format, k, v)
+    stored = settings.as_stored(format, k.float(), v.float())
     settings.as_stored(format, v, k)  # which must not change what was returned
-    real = attend(AttentionSpec(2, 2, 16, torch.bfloat16, **FORMATS[format]), k, v)
-    assert torch.equal(attend(AttentionSpec(2, 2, 16, torch.bfloat16), *stored), real)
+    real = attend(AttentionSpec(2, 2, 64, torch.bfloat16, **FORMATS[format]), k, v)
+    assert torch.equal(attend(AttentionSpec(2, 2, 64, torch.float32), *stored).bfloat16(), real)
     assert torch.equal(stored[0], k) == (format == EXACT.format)
+
+
+def test_a_format_that_cannot_hold_the_heads_is_refused_before_any_long_run():
+    with pytest.raises(ValueError, match="leave k6v4 out of --formats"):
+        decoder.Decoder(families.build("llama", window=8), [EXACT, Setting("k6v4", None), FP8])
 
 
 def test_bytes_count_summaries_whole_blocks_and_windows():
     full, windowed = (LayerShape(2, 128, 128, torch.float32, window) for window in (None, 100))
     assert settings.bytes_read(EXACT, [full, windowed], 1600) == (1600 + 100) * 2 * 512
+    assert settings.bytes_read(Setting("k6v4", None), [full], 1600) == 1600 * 2 * 176
     sparse = Setting("fp8_e4m3", Budget("", 200))
     assert settings.bytes_read(sparse, [full, windowed], 1600) == (208 + 100) * 2 * 256 + 100 * 2 * 6 * 128
 

@@ -1,7 +1,12 @@
 """Small models with random weights, one for each attention feature, and SmolLM2."""
 
+import inspect
+
 import torch
 import transformers
+from transformers.masking_utils import eager_mask
+
+from kvattn import AttentionBackend, AttentionSpec
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 256
@@ -48,6 +53,22 @@ def build(kind, seed=0, **overrides):
         if name.endswith("sinks"):
             weight.data = torch.normal(2, 1, weight.shape).bfloat16().float()  # as SGLang keeps them
     return model.eval()
+
+
+def round_like(kv_format, model):
+    """Give the model eager attention over keys and values that have been through a cache of this format."""
+
+    def rounding(module, q, k, v, *others, **options):
+        spec = AttentionSpec(k.shape[1], k.shape[1], k.shape[3], k.dtype, kv_format=kv_format)
+        slots = range(len(k) * k.shape[2])
+        backend = AttentionBackend(spec, num_layers=1, num_pages=len(slots), page_size=1, device=k.device)
+        backend.write(0, *(x.transpose(1, 2).flatten(0, 1) for x in (k, v)), slot_mapping=slots)
+        k, v = (x.unflatten(0, (len(k), -1)).transpose(1, 2) for x in backend.cache.read(0, slots))
+        return inspect.getmodule(module).eager_attention_forward(module, q, k, v, *others, **options)
+
+    transformers.AttentionInterface.register(kv_format, rounding)
+    transformers.AttentionMaskInterface.register(kv_format, eager_mask)
+    model.set_attn_implementation(kv_format)
 
 
 def gemma3_with_images():

@@ -466,3 +466,30 @@ def test_models_that_it_cannot_serve_are_refused():
         enable(transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1)))
     with pytest.raises(TypeError, match="SummaryDecode"):
         enable(models.build("llama"), 4096)
+
+
+@pytest.mark.parametrize(("kind", "kv_format"), [("llama", "int8"), ("gemma2", "k6v4")])
+def test_a_compact_cache_gives_attention_over_its_rounded_keys(kind, kv_format):
+    eager, ours = pair(kind)
+    enable(ours, SummaryDecode(4096), kv_format=kv_format)
+    plain = eager(**BATCH).logits[:, -1]
+    models.round_like(kv_format, eager)
+    want, got = (model.generate(**BATCH, **GREEDY | {"max_new_tokens": 5}, num_beams=2) for model in (eager, ours))
+    assert got.sequences.tolist() == want.sequences.tolist()
+    # The two can round a borderline value differently, so they are compared by the error that rounding explains.
+    rounding = (want.logits[0][::2] - plain).norm()
+    assert all((a - b).norm() < rounding / 3 for a, b in zip(got.logits, want.logits, strict=True))
+    assert all(layer._tensors[0].dtype == torch.uint8 for layer in got.past_key_values.layers)
+
+
+def test_a_compact_cache_keeps_its_format_and_can_be_handed_back():
+    eager, ours = pair("llama")
+    enable(ours, kv_format="int8")
+    with torch.no_grad():
+        want, cache = (model(**ONE).past_key_values for model in (eager, ours))
+    enable(ours)
+    with pytest.raises(ValueError, match="filled with kv_format=int8, and the model has kv_format=None"):
+        ours(ONE["input_ids"][:, :1], past_key_values=cache)
+    assert 0 < (cache.layers[0].keys - want.layers[0].keys).norm() < 0.01 * want.layers[0].keys.norm()
+    with pytest.raises(ValueError, match="kv_format must be"):
+        enable(ours, kv_format="fp8")

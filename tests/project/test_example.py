@@ -163,6 +163,17 @@ def test_what_cannot_run_gets_one_line(arguments, message):
         generate.main(["--random-weights", "tiny", *arguments])
 
 
+def test_a_kv_format_reaches_the_backend(monkeypatch, capsys):
+    backends, engine = [], generate.Engine
+    monkeypatch.setattr(
+        generate, "Engine", lambda *given, **named: backends.append(given[1]) or engine(*given, **named)
+    )
+    generate.main(["--random-weights", "tiny", "--max-new-tokens", "3", "--kv-format", "int8"])
+    assert backends[0].spec.kv_format == "int8"
+    assert backends[0].cache.read(0, range(16))[0].any()
+    assert len(capsys.readouterr().out.splitlines()[1].split()) == 3
+
+
 def test_a_summary_budget_changes_only_what_follows_a_long_prompt(capsys):
     answers = []
     for flags in ([], ["--summary-budget", "96"]):

@@ -7,6 +7,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -52,6 +53,11 @@ class Decoder:
             shape._replace(window=getattr(cache.layers[index], "sliding_window", None))
             for index, shape in self._shapes.items()
         ]
+        for layer, setting in product(self.layers, settings):
+            try:
+                layer.spec(setting.format)
+            except ValueError as error:
+                raise ValueError(f"leave {setting.format} out of --formats for this model: {error}") from None
         if settings[-1].budget and all(layer.window for layer in self.layers):
             raise ValueError(
                 "every layer has a sliding window, so none can use summary decode: give --budgets with no value"

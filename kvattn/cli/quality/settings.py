@@ -14,6 +14,8 @@ FORMATS: dict[str, dict[str, Any]] = {
     "16-bit": {},
     "fp8_e4m3": {"kv_dtype": torch.float8_e4m3fn},
     "fp8_e5m2": {"kv_dtype": torch.float8_e5m2},
+    "int8": {"kv_format": "int8"},
+    "k6v4": {"kv_format": "k6v4"},
 }
 
 
@@ -73,8 +75,8 @@ def as_stored(format: str, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tens
     new_k, new_v = (x.transpose(1, 2).flatten(0, 1).to(spec.dtype) for x in (k, v))
     backend.write(0, new_k, new_v, slot_mapping=torch.arange(count, device=k.device))
     keys, values = (
-        stored.flatten(0, 1)[:count].to(given.dtype, copy=True).unflatten(0, (batch, tokens)).transpose(1, 2)
-        for stored, given in ((backend.cache.key(0), k), (backend.cache.value(0), v))
+        stored.to(given.dtype).unflatten(0, (batch, tokens)).transpose(1, 2)
+        for stored, given in zip(backend.cache.read(0, range(count)), (k, v), strict=True)
     )
     return keys, values
 
@@ -90,8 +92,6 @@ def bytes_read(setting: Setting, layers: Iterable[LayerShape], tokens: int) -> i
     for layer in layers:
         spec = layer.spec(setting.format, None if layer.window else setting.summary)
         keys = -(-spec.summary.budget // PAGE_SIZE) * PAGE_SIZE if spec.summary else layer.window or tokens
-        row_bytes = (spec.head_dim + spec.value_dim) * spec.kv_dtype.itemsize
-        total += min(keys, tokens) * layer.kv_heads * row_bytes + -(-tokens // PAGE_SIZE) * spec.summary_bytes(
-            PAGE_SIZE
-        )
+        summaries = -(-tokens // PAGE_SIZE) * spec.summary_bytes(PAGE_SIZE)
+        total += min(keys, tokens) * layer.kv_heads * spec.row_bytes + summaries
     return total

@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from kvattn import SummaryDecode
-from kvattn.integrations.transformers import attention, hooks, mask, prompt
+from kvattn import SummaryDecode, formats
+from kvattn.integrations.transformers import attention, cache, hooks, mask, prompt
 from kvattn.integrations.versions import warn_if_untested
 
 __all__ = ["enable"]
@@ -19,17 +19,18 @@ AttentionInterface.register(hooks.NAME, attention.attend)
 AttentionMaskInterface.register(hooks.NAME, mask.describe)
 
 
-def enable(model: PreTrainedModel, summary: SummaryDecode | None = None) -> None:
+def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_format: str | None = None) -> None:
     """Run the decoder's attention on kvattn, over a paged cache that grows as needed.
 
-    `summary` turns on summary decode in the layers that have no sliding window. Calling this again replaces it,
-    and `model.set_attn_implementation("sdpa")` turns kvattn off. A model that kvattn cannot serve raises
-    `ValueError`, here or in its first step.
+    `summary` turns on summary decode in the layers that have no sliding window, and `kv_format` is as in
+    `AttentionSpec`. Calling this again replaces both, and `model.set_attn_implementation("sdpa")` turns kvattn off.
+    A model that kvattn cannot serve raises `ValueError`, here or in its first step.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
     if summary is not None and not isinstance(summary, SummaryDecode):
         raise TypeError(f"summary must be a SummaryDecode, got {type(summary).__name__}")
+    formats.check_name(kv_format)
     name, config, modules = type(model).__name__, model.config.get_text_config(), list(model.modules())
     causal = any(getattr(module, "is_causal", False) is True for module in modules)
     if model.config.is_encoder_decoder or not (causal or model.can_generate()):
@@ -45,7 +46,7 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None) -> None
         raise ValueError(f"{name} has attention of its own, which transformers cannot replace")
     for module in modules:
         if hasattr(module, "layer_idx") or hasattr(module, "is_causal"):
-            hooks.watch(module, config, summary)
+            hooks.watch(module, config, cache.Options(summary, kv_format))
     if summary and model.can_generate():
         prompt.watch(model)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from kvattn import AttentionBackend, AttentionSpec, SummaryDecode
+from kvattn import AttentionBackend, AttentionSpec
 from kvattn.integrations.transformers import hooks, prompt
-from kvattn.integrations.transformers.cache import PagedLayer, Shared, Update
+from kvattn.integrations.transformers.cache import Options, PagedLayer, Shared, Update
 from kvattn.integrations.transformers.mask import Mask
 from kvattn.integrations.transformers.stand_in import StandIn, resolve
 
@@ -40,7 +40,7 @@ def attend(
     unserved += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(others.get("output_attentions"))
     if unserved:
         raise ValueError(f"kvattn cannot serve attention with {_MEANINGS.get(unserved[0], ', '.join(unserved))}")
-    mask, summary = _mask_of(attention_mask, module, key, others.get("is_causal")), hooks.summary_of(module)
+    mask, options = _mask_of(attention_mask, module, key, others.get("is_causal")), hooks.options_of(module)
     window = sliding_window if sliding_window in mask.windows else mask.windows[0]
 
     if update := _update_in_pages(key, value, mask, window):
@@ -49,8 +49,8 @@ def attend(
     else:
         key, value = resolve((key, value))
         real = mask.last(key.shape[2])
-        summary = summary if mask.causal and real.shape == mask.real.shape else None
-        layer, stores = PagedLayer(_scratch(mask, real.shape[1], summary)), True
+        options = options if mask.causal and real.shape == mask.real.shape else options._replace(summary=None)
+        layer, stores = PagedLayer(_scratch(mask, real.shape[1], options)), True
 
     batch, heads, new, _ = query.shape
     spec = AttentionSpec(
@@ -59,6 +59,7 @@ def attend(
         key.shape[3],
         value.dtype,  # under autocast, rotary leaves queries and keys in float32
         value_dim=value.shape[3],
+        kv_format=layer.shared.kv_format,
         scale=scaling,
         causal=mask.causal,
         window=window,
@@ -111,11 +112,11 @@ def _update_in_pages(key: torch.Tensor, value: torch.Tensor, mask: Mask, window:
     return update if fits else None
 
 
-def _scratch(mask: Mask, columns: int, summary: SummaryDecode | None) -> Shared:
+def _scratch(mask: Mask, columns: int, options: Options) -> Shared:
     """Keys from anywhere else are copied to pages for one call. A step's layers still share a table and a plan."""
-    if (columns, summary) not in mask.scratch:
-        mask.scratch[columns, summary] = Shared(summary)
-    return mask.scratch[columns, summary]
+    if (columns, options) not in mask.scratch:
+        mask.scratch[columns, options] = Shared(*options)
+    return mask.scratch[columns, options]
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -15,23 +15,31 @@ from kvattn.integrations.transformers.table import BatchTable
 Pair = tuple[torch.Tensor, ...]  # keys and values, each [batch, heads, columns, dim]
 
 
+class Options(NamedTuple):
+    """Those of `enable`. A model that an earlier release saved has only the first."""
+
+    summary: SummaryDecode | None = None
+    kv_format: str | None = None
+
+
 class Shared:
     """What the layers of one cache have in common."""
 
     selections = 0  # of rows, that the table has made
+    kv_format: str | None = None
 
-    def __init__(self, summary: SummaryDecode | None) -> None:
-        self.summary = summary
+    def __init__(self, summary: SummaryDecode | None, kv_format: str | None) -> None:
+        self.summary, self.kv_format = summary, kv_format
         self.table = BatchTable(math.lcm(16, summary.block_size if summary else 1))
 
 
-def adopt(cache: Cache, summary: SummaryDecode | None) -> None:
+def adopt(cache: Cache, options: Options) -> None:
     """Called ahead of each layer. The cache is changed in place, so whoever holds it can go on using it."""
     if (shared := getattr(cache, "_kvattn", None)) is None:
         if not isinstance(cache, DynamicCache) or cache.offloading:
             kind = "an offloaded one" if isinstance(cache, DynamicCache) else type(cache).__name__
             raise ValueError(f'kvattn needs a DynamicCache (cache_implementation="dynamic"), got {kind}')
-        shared = cache._kvattn = Shared(summary)
+        shared = cache._kvattn = Shared(*options)
         ordinary = all(type(layer).__module__ == Cache.__module__ for layer in cache.layers)
         for layer in cache.layers if ordinary else ():  # a model's own kind of layer may reach into the others
             # A windowed layer that is in use may have dropped keys, and the table has a place for every one.
@@ -39,8 +47,9 @@ def adopt(cache: Cache, summary: SummaryDecode | None) -> None:
                 _become(layer, PagedLayer(shared, copy.copy(layer)))
         if cache.layer_class_to_replicate is DynamicLayer:
             cache.layer_class_to_replicate = functools.partial(PagedLayer, shared)
-    if shared.summary != summary:
-        raise ValueError(f"the cache was filled with summary={shared.summary}, and the model has summary={summary}")
+    for name, wanted in options._asdict().items():
+        if (filled := getattr(shared, name)) != wanted:
+            raise ValueError(f"the cache was filled with {name}={filled}, and the model has {name}={wanted}")
 
 
 def _become(layer: CacheLayerMixin, other: CacheLayerMixin) -> None:
@@ -93,6 +102,7 @@ class PagedLayer(CacheLayerMixin):
     pending: Update | None = None  # until it is stored
     version = 0  # changes when the latest update no longer follows from the pages
     _plain: DynamicLayer | None = None
+    _compact: AttentionSpec | None = None  # what its rows hold, if it has a `kv_format`
     _selections = _latest_start = 0
 
     def __init__(self, shared: Shared, plain: DynamicLayer | None = None) -> None:
@@ -101,7 +111,7 @@ class PagedLayer(CacheLayerMixin):
         self.is_initialized = self._columns > 0
         if plain is not None and plain.is_sliding:
             self.is_sliding, self.sliding_window = True, plain.sliding_window
-        self._tensors: list[torch.Tensor] = []  # keys, values and perhaps summaries
+        self._tensors: list[torch.Tensor] = []  # keys and values, or compact rows, and perhaps summaries
         self._pages: PagedKVCache | None = None
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Pair:
@@ -122,7 +132,8 @@ class PagedLayer(CacheLayerMixin):
         """This layer's storage, ready for the step that the table holds."""
         if not self._tensors:
             rows = self.shared.table.page_size, spec.num_kv_heads
-            formats = [([*rows, spec.head_dim], spec.dtype), ([*rows, spec.value_dim], spec.dtype)]
+            self._compact = spec if spec.kv_format else None
+            formats = [([*rows, width], spec.kv_dtype) for width in spec._format.widths]
             if spec.summary:
                 formats.append(([spec.summary_bytes(rows[0])], torch.uint8))
             self._tensors = [torch.empty(0, *shape, dtype=dtype, device=device) for shape, dtype in formats]
@@ -131,7 +142,11 @@ class PagedLayer(CacheLayerMixin):
     def read(self, columns: int) -> Pair:
         """A copy of the first `columns`, with zeros for padding."""
         slots = self.shared.table.slots()[:, :columns].to(self._tensors[0].device)
-        rows = (tensor.flatten(0, 1)[slots] for tensor in self._tensors[:2])
+        if (spec := self._compact) is None:
+            rows = [tensor.flatten(0, 1)[slots] for tensor in self._tensors[:2]]
+        else:
+            read = self._wrap().read(0, slots.clamp(min=0).flatten())
+            rows = [part.to(spec.dtype).unflatten(0, slots.shape) for part in read]
         return tuple(part.masked_fill(slots[:, :, None, None] < 0, 0).transpose(1, 2) for part in rows)
 
     def hand_back(self) -> DynamicLayer:
@@ -212,7 +227,13 @@ class PagedLayer(CacheLayerMixin):
             for old, tensor in zip(self._tensors, tensors, strict=True):
                 tensor[: len(old)] = old
             self._tensors = tensors
-            self._pages = PagedKVCache.wrap(tensors[:1], tensors[1:2], summaries=tensors[2:] or None)
+            self._pages = self._wrap()
         if self.pending is not None:
             self._pages.copy_pages(*table.copies)
         return self._pages
+
+    def _wrap(self) -> PagedKVCache:
+        tensors = self._tensors
+        if self._compact:
+            return PagedKVCache.wrap_rows(self._compact, tensors[:1], summaries=tensors[1:] or None)
+        return PagedKVCache.wrap(tensors[:1], tensors[1:2], summaries=tensors[2:] or None)

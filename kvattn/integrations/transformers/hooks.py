@@ -5,30 +5,30 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from kvattn import SummaryDecode
 from kvattn.integrations.transformers import cache
+from kvattn.integrations.transformers.cache import Options
 
 NAME = "kvattn"
 
 
-def watch(module: torch.nn.Module, config: Any, summary: SummaryDecode | None) -> None:
+def watch(module: torch.nn.Module, config: Any, options: Options) -> None:
     """From its next call on, the module pages the cache that it is given, whenever `config` names kvattn."""
     if "_kvattn" not in vars(module):
         module.register_forward_pre_hook(_use_pages, with_kwargs=True)
-    vars(module)["_kvattn"] = config, summary
+    vars(module)["_kvattn"] = config, *options
 
 
-def summary_of(module: torch.nn.Module) -> SummaryDecode | None:
+def options_of(module: torch.nn.Module) -> Options:
     """A model that chose kvattn by name has not been through `enable`, so its modules are first met here."""
     if "_kvattn" not in vars(module):
-        watch(module, getattr(module, "config", None), None)
-    return vars(module)["_kvattn"][1]
+        watch(module, getattr(module, "config", None), Options())
+    return Options(*vars(module)["_kvattn"][1:])
 
 
 def _use_pages(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """The cache's argument has had several names, so it is found by its type. Dynamo cannot trace stand-ins."""
-    config, summary = vars(module)["_kvattn"]
+    config = vars(module)["_kvattn"][0]
     if getattr(config, "_attn_implementation", None) == NAME and not torch.compiler.is_compiling():
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Cache):
-                cache.adopt(argument, summary)
+                cache.adopt(argument, options_of(module))

@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf  # noqa: E402
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat  # noqa: E402
 from vllm.v1.kv_cache_layout import KVCacheLayout  # noqa: E402
 
-from kvattn.integrations.vllm import pages, settings  # noqa: E402
+from kvattn.integrations.vllm import formats, pages, settings  # noqa: E402
 from kvattn.integrations.vllm.builder import KvattnBuilder  # noqa: E402
 from kvattn.integrations.vllm.layer import KvattnImpl  # noqa: E402
 
@@ -25,7 +25,7 @@ _MAX_HEAD_SIZE = 512
 
 class KvattnBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", *pages.DTYPES]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", *pages.DTYPES, *formats.NAMES]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -55,7 +55,9 @@ class KvattnBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: PageFormat) -> PageFormat:
-        """Pad each page to hold its summaries, which puts them in vLLM's memory budget."""
+        """Size a compact format's rows, and pad each page to hold its summaries. vLLM's memory budget then sees both."""
+        if kv_format := formats.of_page(spec):
+            spec = dataclasses.replace(spec, state_content_bytes=pages.row_bytes(spec, kv_format))
         if (summary := settings.current().summary) is None:
             return spec
         needed = spec.unpadded_page_size_bytes + pages.summary_bytes(spec, summary)

@@ -10,7 +10,7 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
-from kvattn.integrations.vllm import pages, settings
+from kvattn.integrations.vllm import formats, pages, settings
 
 
 @dataclass
@@ -59,12 +59,14 @@ class KvattnImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
+        kv_format = formats.NAMES.get(kv_cache_dtype)
         self.spec = AttentionSpec(
             num_heads,
             self.num_kv_heads,
             head_size,
             dtype,
-            kv_dtype=dtype if kv_cache_dtype == "auto" else pages.dtype_of(kv_cache_dtype),
+            kv_dtype=None if kv_format or kv_cache_dtype == "auto" else pages.dtype_of(kv_cache_dtype),
+            kv_format=kv_format,
             scale=self.scale,
             window=sliding_window,
             soft_cap=logits_soft_cap or None,
@@ -111,7 +113,7 @@ class KvattnImpl(AttentionImpl):
     def _bind(self, layer: Any, kv_cache: torch.Tensor) -> _Binding:
         """vLLM passes the cache on every call. It swaps the tensor as it starts, even after capturing graphs."""
         if self._kv_view_cache is None or self._kv_view_cache.kv_cache is not kv_cache:
-            backend = self.backend(kv_cache.shape[3] - self.head_size, kv_cache.shape[2], kv_cache.device)
+            backend = self.backend(layer.head_size_v, kv_cache.shape[2], kv_cache.device)
             writer = self._layers.get(layer.kv_sharing_target_layer_name, layer)
             self._kv_view_cache = _Binding(kv_cache, backend, pages.wrap(kv_cache, backend.spec, writer))
             if self.alibi_slopes is not None and self._slopes is None:  # made once, since graphs keep its address
@@ -124,7 +126,7 @@ class KvattnImpl(AttentionImpl):
         # vLLM evens out unlike pages by giving the smaller more tokens, but not more padding.
         impls = (getattr(layer, "impl", None) for layer in self._layers.values())
         specs = [self.spec, *(impl.spec for impl in impls if isinstance(impl, KvattnImpl))]
-        if len({(spec.num_kv_heads, spec.head_dim, spec.kv_dtype) for spec in specs}) > 1:
+        if len({(spec.num_kv_heads, spec.head_dim, spec.kv_dtype, spec.kv_format) for spec in specs}) > 1:
             raise ValueError(
                 "kvattn's summary decode needs the same KV heads, head size and cache dtype in every layer"
             )

@@ -1,6 +1,7 @@
 """vLLM's cache as kvattn sees it. Nothing is copied.
 
 A layer's cache is `[pages, kv_heads, page_size, head_dim + value_dim]`, with strides of vLLM's choosing.
+In a compact format, its last axis is a row's bytes.
 With summary decode, each page is followed by padding that vLLM allocates and leaves out of that tensor.
 """
 
@@ -28,6 +29,12 @@ def dtype_of(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
+def row_bytes(page: PageFormat, kv_format: str) -> int:
+    return AttentionSpec(
+        1, 1, page.head_size, torch.bfloat16, value_dim=page.head_size_v, kv_format=kv_format
+    ).row_bytes
+
+
 def summary_bytes(page: PageFormat, summary: SummaryDecode) -> int:
     """The padding that one page needs. vLLM also asks about pages of one token, which it never allocates."""
     spec = AttentionSpec(page.num_kv_heads, page.num_kv_heads, page.head_size, torch.bfloat16, summary=summary)
@@ -36,12 +43,15 @@ def summary_bytes(page: PageFormat, summary: SummaryDecode) -> int:
 
 def wrap(kv_cache: torch.Tensor, spec: AttentionSpec, writer: torch.nn.Module) -> PagedKVCache:
     """`writer` is the layer that fills this cache, and so has its fp8 scales."""
-    keys, values = kv_cache.transpose(1, 2).split([spec.head_dim, spec.value_dim], dim=-1)
-    extras: dict[str, list[Any]] = {}
+    rows = kv_cache.transpose(1, 2)
+    extras: dict[str, Any] = {}
+    if spec.summary:
+        extras.update(summaries=[_padding(kv_cache, spec.summary_bytes(rows.shape[1]))])
+    if spec.kv_format:
+        return PagedKVCache.wrap_rows(spec, [rows.view(torch.uint8)], **extras)
     if spec.kv_dtype.itemsize == 1:
         extras.update(k_scales=[writer._k_scale], v_scales=[writer._v_scale])
-    if spec.summary:
-        extras.update(summaries=[_padding(kv_cache, spec.summary_bytes(keys.shape[1]))])
+    keys, values = rows.split([spec.head_dim, spec.value_dim], dim=-1)
     return PagedKVCache.wrap([keys], [values], **extras)
 
 

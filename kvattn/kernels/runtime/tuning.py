@@ -96,8 +96,8 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
     if gpu.hopper and not v.fp32 and width <= 256:
         if width == 256:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 32), Options(8, 5))
-        if v.fp8:
-            return PrefillSettings(Tile(PIECE_ROWS, v.group, 128), Options(8, 5))
+        if v.fp8 or v.compact:  # unpacking needs registers
+            return PrefillSettings(Tile(PIECE_ROWS, v.group, 128 if v.fp8 else 64), Options(8, 5))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
     return PrefillSettings(Tile(rows, v.group, keys), Options(4, _stages(v, gpu, rows, keys), not v.fp32))

@@ -71,7 +71,8 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
         ("gemma4_text", {"kvattn": SUMMARY}, "same KV heads, head size"),
         ("llama", {"kvattn": SUMMARY | {"summary_block_size": 32, "summary_budget": 256}}, "block.size"),
         ("llama", {"block_size": 8}, "block_size not supported"),
-        ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        ("llama", {"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype not supported"),
+        ("llama", {"kv_cache_dtype": "k6v4"}, "'k6v4' takes a head_dim"),
         ("llama", {"diffusion_config": {"canvas_length": 4}}, "cannot serve diffusion models"),
     ],
 )

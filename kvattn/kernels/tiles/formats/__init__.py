@@ -20,7 +20,13 @@ def fit_queries(
 
 @triton.jit
 def load(
-    cache: Cache, page: tl.tensor, row: tl.tensor, head: tl.tensor, present: tl.tensor, V: tl.constexpr, ROWS: tl.constexpr
+    cache: Cache,
+    page: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    present: tl.tensor,
+    V: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> tl.tuple:
     """A tile's keys and its values, in the form that suits `ROWS` queries. One that is not `present` counts as zeros."""
     if V.compact is None:

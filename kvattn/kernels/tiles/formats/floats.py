@@ -21,7 +21,13 @@ def fit_queries(
 
 @triton.jit
 def load(
-    cache: Cache, page: tl.tensor, row: tl.tensor, head: tl.tensor, present: tl.tensor, V: tl.constexpr, ROWS: tl.constexpr
+    cache: Cache,
+    page: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    present: tl.tensor,
+    V: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     k = _load_tile(slot_starts(cache.k, page, row, head), present, V, V.head_dim, V.head_width)
     starts = slot_starts(cache.v, page, row, head)
@@ -60,7 +66,9 @@ def read_keys(
 
 
 @triton.jit
-def _load_tile(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _load_tile(
+    starts: tl.tensor, present: tl.tensor, V: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     tile = load_rows(starts, present, DIM, WIDTH)
     if V.fp8 is not None:
         tile = fp8.widen(tile, V)
