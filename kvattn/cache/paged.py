@@ -37,6 +37,7 @@ class Layer(NamedTuple):
         k_scale: torch.Tensor | None = None,
         v_scale: torch.Tensor | None = None,
         summaries: torch.Tensor | None = None,
+        *,
         compact: bool = False,
     ) -> "Layer":
         aligned = all(checks.is_aligned(pages) for pages in (keys, values, summaries) if pages is not None)

@@ -55,7 +55,7 @@ class KvattnBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: PageFormat) -> PageFormat:
-        """Size a compact format's rows, and pad each page to hold its summaries. vLLM's memory budget then sees both."""
+        """Size a compact format's rows, and pad each page to hold its summaries, for vLLM's memory budget."""
         if kv_format := formats.of_page(spec):
             spec = dataclasses.replace(spec, state_content_bytes=pages.row_bytes(spec, kv_format))
         if (summary := settings.current().summary) is None:

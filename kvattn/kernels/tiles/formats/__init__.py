@@ -28,7 +28,7 @@ def load(
     V: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's keys and its values, in the form that suits `ROWS` queries. One that is not `present` counts as zeros."""
+    """A tile's keys and its values, in the form that suits `ROWS` queries. One that is not `present` is zeros."""
     if V.compact is None:
         k, v = floats.load(cache, page, row, head, present, V, ROWS)
     else:

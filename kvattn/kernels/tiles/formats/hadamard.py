@@ -26,7 +26,7 @@ def _gains(SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _butterflies(x: tl.tensor) -> tl.tensor:
-    """A pair's bits, summed, less a channel's own, are its partner's. Unlike a split, a sum leaves them where they are."""
+    """A pair's bits, summed, less a channel's own, are its partner's. Unlike a split, a sum keeps the layout."""
     ROWS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
     for stage in tl.static_range(_log2(SIZE)):

@@ -1,4 +1,4 @@
-"""The codes of `kvattn.formats.int8`. Flipping a signed byte's top bit makes it count from 0, with the centre at 128."""
+"""The codes of `kvattn.formats.int8`. Flipping a signed byte's top bit makes it count from 0, with level 0 at 128."""
 
 import triton
 import triton.language as tl
