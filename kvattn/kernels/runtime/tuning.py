@@ -63,9 +63,10 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
     columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
     low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
-    if roomy and not v.fp8:
+    converts = v.fp8 or v.compact
+    if roomy and not converts:
         low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
-    elif v.fp8 and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
+    elif converts and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
         tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
     def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
@@ -73,7 +74,7 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
         return DecodeSettings(low, tall if tall.rows > lowest else None, options, columns, workers, per_processor)
 
     small = None
-    if lowest == 16 and not (invariant or v.fp32):
+    if lowest == 16 and not (invariant or v.fp32 or v.compact):
         held = 4 * low.keys * (v.head_width + v.value_width) * 2
         if v.fp8 and warps == 2 and v.fp8_pairs and gpu.hopper:
             small = settings(1, replace(low, keys=4 * keys), 8)
