@@ -57,7 +57,8 @@ def serve_compact(llama, per_head):
     serve(replace(llama, kv_format="k6v4"), (1, 100))
     options = {"kv_format": "int8", "soft_cap": 30.0, "rotary": Rotary(1e4, 128, dim=20)}
     serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
-    serve_summaries(AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512)), 16)
+    sparse = AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512))
+    AttentionBackend(sparse, num_layers=1, num_pages=1, device="cpu", provider="triton").refresh_summaries(0, [0])
 
 
 @contextlib.contextmanager
