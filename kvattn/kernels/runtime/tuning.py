@@ -63,9 +63,10 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
     columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
     low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
-    if roomy and not v.fp8:
+    converts = v.fp8 or v.compact
+    if roomy and not converts:
         low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
-    elif v.fp8 and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
+    elif converts and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
         tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
     def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
@@ -73,7 +74,7 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
         return DecodeSettings(low, tall if tall.rows > lowest else None, options, columns, workers, per_processor)
 
     small = None
-    if lowest == 16 and not (invariant or v.fp32):
+    if lowest == 16 and not (invariant or v.fp32 or v.compact):
         held = 4 * low.keys * (v.head_width + v.value_width) * 2
         if v.fp8 and warps == 2 and v.fp8_pairs and gpu.hopper:
             small = settings(1, replace(low, keys=4 * keys), 8)
@@ -96,8 +97,8 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
     if gpu.hopper and not v.fp32 and width <= 256:
         if width == 256:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 32), Options(8, 5))
-        if v.fp8:
-            return PrefillSettings(Tile(PIECE_ROWS, v.group, 128), Options(8, 5))
+        if v.fp8 or v.compact:  # unpacking needs registers
+            return PrefillSettings(Tile(PIECE_ROWS, v.group, 128 if v.fp8 else 64), Options(8, 5))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
     if gpu.hopper and not (v.fp32 or v.fp8):  # the sums of 64 rows fill the registers of eight warps
         return PrefillSettings(Tile(64, v.group, 32), Options(8, 3))

@@ -48,7 +48,7 @@ def for_attention(
     v: Variant, gpu: Gpu, settings: DecodeSettings, keys: int, tile: int, side_by_side: bool, invariant: bool
 ) -> Policy:
     """`keys` are in a tile of the general settings."""
-    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 else 4 if v.fp32 else 2
+    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 or v.compact else 4 if v.fp32 else 2
     rate = 0.9 * gpu.bytes_per_second  # beside prefill, which takes some of it and much of the power
     memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * rate)
     padding = (v.head_width + v.value_width) / channels
