@@ -132,7 +132,7 @@ def test_fp8_cache(provider, dtype, kv_dtype, scales):
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype", "page_size", "window"), [(BF16, E4M3, 16, None), (FP16, E5M2, 48, 300), (BF16, E5M2, 256, 40)]
 )
-def test_fp8_prefill_of_many_items_with_a_scale_for_each_head(provider, dtype, kv_dtype, page_size, window):
+def test_fp8_prefill_of_many_pieces_with_a_scale_for_each_head(provider, dtype, kv_dtype, page_size, window):
     spec = make_spec((16, 4), 128, dtype, kv_dtype=kv_dtype, window=window)
     scales = [0.5, 0.03, 0.1, 1.0], [1.0, 0.1, 0.02, 3.0]
     batch = make_batch(provider, [*MIXED, (2500, 2500)], spec, page_size, scales=scales)

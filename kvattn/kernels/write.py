@@ -27,7 +27,7 @@ from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, find_live, header, read_live
 from kvattn.kernels.tiles import fp8
 from kvattn.kernels.tiles.formats import compact
-from kvattn.kernels.tiles.rotary import Pairing, Rotation, Table, cos_sin, load_pairs, rotate
+from kvattn.kernels.tiles.rotary import CosSin, Pairing, Rotation, cos_sin, load_pairs, rotate
 
 _WARP_ELEMENTS = 1024  # of one tensor
 
@@ -81,14 +81,14 @@ def write(
     v: Variant,
     tokens: int,
     places: Places,
-    rotary: tuple[Rotation | Table, Pairing] | None,
+    rotary: tuple[Rotation | CosSin, Pairing] | None,
     queries: Queries | None,
     entries: Entries | None,
 ) -> None:
     """Rotate `queries`, and rotate and store `entries`. Either may be None."""
     angles, pairing = rotary or (None, None)
     counts, width = (v.q_heads if queries else 0, v.kv_heads if entries else 0), max(v.head_width, v.value_width)
-    blocks, heads, options = _split(*counts, width, isinstance(angles, Table))
+    blocks, heads, options = _split(*counts, width, isinstance(angles, CosSin))
     launch(_write, gpu, (tokens, blocks, 1), options, places, angles, queries, entries, v, pairing, heads)
 
 

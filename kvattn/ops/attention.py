@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 LOG2_E = math.log2(math.e)
 
 
-class Rules(NamedTuple):
+class Conventions(NamedTuple):
     """Which keys a row sees, and what is done to their scores."""
 
     causal: bool
@@ -32,7 +32,7 @@ class Rules(NamedTuple):
     def read(
         cls, causal: bool, pos_encoding_mode: str, window_left: int, logits_soft_cap: float | None,
         rope_scale: float | None, rope_theta: float | None,
-    ) -> "Rules":  # fmt: skip
+    ) -> "Conventions":  # fmt: skip
         arguments.one_of("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
         if causal not in (True, False):
             raise TypeError(f"causal must be a bool, got {causal!r}")
@@ -56,7 +56,7 @@ class Form(NamedTuple):
     page_size: int  # may be `checks.UNPAGED`
     batch_invariant: bool = False
 
-    def spec(self, rules: Rules) -> AttentionSpec:
+    def spec(self, rules: Conventions) -> AttentionSpec:
         """The window's size and the scale are given at run time, so one provider serves them all."""
         working, stored = self.dtypes.working, self.dtypes.kv
         checks.dtype("kv_dtype", stored, (working, *checks.FP8))
@@ -88,7 +88,7 @@ class Attention:
     With `limits`, every plan is kept at the same addresses, as a CUDA graph needs.
     """
 
-    def __init__(self, form: Form, rules: Rules, device: torch.device, limits: Limits | None = None) -> None:
+    def __init__(self, form: Form, rules: Conventions, device: torch.device, limits: Limits | None = None) -> None:
         self._form, self._rules, self._limits = form, rules, limits
         self._provider = route.provider_for(form.spec(rules), form.page_size, device)
         self._in_torch = self._provider.name == "torch"

@@ -5,7 +5,7 @@ import torch
 
 from kvattn.common import checks
 from kvattn.ops import arguments, attention, masks, route
-from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.ops.attention import LOG2_E, Attention, Conventions, Form, Requests
 from kvattn.ops.dtypes import Dtypes, HeadScales
 from kvattn.planning.step import Lengths
 
@@ -52,7 +52,7 @@ def single_prefill_with_kv_cache(
     """
     arguments.refuse(kv_cache_sf=kv_cache_sf)
     attention.check_backend(backend)
-    rules = Rules.read(causal, pos_encoding_mode, window_left, logits_soft_cap, rope_scale, rope_theta)
+    rules = Conventions.read(causal, pos_encoding_mode, window_left, logits_soft_cap, rope_scale, rope_theta)
     k, v = attention.read_unpaged(k, v, kv_layout)
     arguments.rows("q", q, ("qo_len", "heads", k.shape[2]), checks.FLOATS + checks.FP8, k.device)
     dtypes, heads = Dtypes.of(q.dtype, k.dtype, o_dtype or q.dtype), (q.shape[1], k.shape[1])

@@ -19,7 +19,7 @@ from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import UNBOUNDED, Lengths, Limits, Step, make_step
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.torch import paging, visibility
-from kvattn.providers.torch.visibility import Reach, Rules, Viewers
+from kvattn.providers.torch.visibility import Reach, Rule, Viewers
 from kvattn.spec import AttentionSpec
 
 Tensor = torch.Tensor
@@ -100,7 +100,7 @@ class FlashInferProvider(Provider[FlashInferWork]):
         if (tokens := checked.lengths.query_start[-1]) > step.max_tokens:
             raise ValueError(f"each array with an entry per token must cover {tokens} tokens, got {step.max_tokens}")
         if step.tree is not None:
-            lost = visibility.is_lost(step, torch.arange(tokens, device=self.device), Rules.of(step)).nonzero()
+            lost = visibility.is_lost(step, torch.arange(tokens, device=self.device), Rule.of(step)).nonzero()
             if len(lost):
                 raise ValueError(f"parents[{int(lost[0])}] must be -1 or an earlier new token of the same request")
         writing = self._writer.plan(step, reserved and reserved.writing)
@@ -183,7 +183,7 @@ class FlashInferProvider(Provider[FlashInferWork]):
 
     def _visible(self, step: Step, first_token: int, new: range, keys: range) -> Tensor:
         token = first_token + torch.arange(new.start, new.stop, device=self.device)[:, None]
-        rows = Viewers(token, first_token, keys.stop - new.stop, keys.stop, Rules.of(step))
+        rows = Viewers(token, first_token, keys.stop - new.stop, keys.stop, Rule.of(step))
         return visibility.sees(step, rows, torch.arange(keys.start, keys.stop, device=self.device))[0]
 
     def _planned_wrapper(self, step: Step, work: FlashInferWork, spacing: tuple[int, int]) -> Any:

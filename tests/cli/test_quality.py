@@ -12,10 +12,10 @@ import torch
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec
 from kvattn.cli.quality import command, decoder, report, settings, texts
 from kvattn.cli.quality.measure import Outcome, Score, cheapest, measure, score
-from kvattn.cli.quality.settings import EXACT, FORMATS, Budget, LayerShape, Setting
+from kvattn.cli.quality.settings import EXACT, FORMATS, Allowance, LayerShape, Setting
 from tests.support import families
 
-SPARSE, FP8 = Setting("16-bit", Budget("96", 96)), Setting("fp8_e5m2", None)
+SPARSE, FP8 = Setting("16-bit", Allowance("96", 96)), Setting("fp8_e5m2", None)
 IDS = families.tokens(204)[0].tolist()
 
 
@@ -75,7 +75,7 @@ def test_bytes_count_summaries_whole_blocks_and_windows():
     full, windowed = (LayerShape(2, 128, 128, torch.float32, window) for window in (None, 100))
     assert settings.bytes_read(EXACT, [full, windowed], 1600) == (1600 + 100) * 2 * 512
     assert settings.bytes_read(Setting("k6v4", None), [full], 1600) == 1600 * 2 * 176
-    sparse = Setting("fp8_e4m3", Budget("", 200))
+    sparse = Setting("fp8_e4m3", Allowance("", 200))
     assert settings.bytes_read(sparse, [full, windowed], 1600) == (208 + 100) * 2 * 256 + 100 * 2 * 6 * 128
 
 
@@ -123,7 +123,7 @@ def test_passkeys_lie_at_even_depths_in_a_text_of_the_same_length():
 
 
 def test_a_format_is_prefilled_once_for_all_of_its_budgets():
-    compared = settings.combine(["fp8_e4m3"], [Budget("96", 96), Budget("1/2", 100), Budget("100", 100)])
+    compared = settings.combine(["fp8_e4m3"], [Allowance("96", 96), Allowance("1/2", 100), Allowance("100", 100)])
     assert [each.label for each in compared] == ["16-bit, dense", "fp8_e4m3, dense", "fp8_e4m3, 100", "fp8_e4m3, 96"]
     runner = decoder.Decoder(families.build("llama"), compared)
     with mock.patch.object(runner, "prefill", wraps=runner.prefill) as prefill:
@@ -133,7 +133,7 @@ def test_a_format_is_prefilled_once_for_all_of_its_budgets():
 
 
 def test_a_setting_that_takes_no_effect_is_not_passed_as_harmless():
-    idle = Setting("16-bit", Budget("200", 200))  # its 13 blocks hold every token
+    idle = Setting("16-bit", Allowance("200", 200))  # its 13 blocks hold every token
     runner = decoder.Decoder(families.build("llama"), [EXACT, idle])
     with pytest.raises(ValueError, match="16-bit, 200 changed no bit"):
         measure(runner, [EXACT, idle], {"text": [texts.Trial(IDS[:200], IDS[200:])]}, 203)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kvattn.cli.quality import settings, texts
-from kvattn.cli.quality.settings import FORMATS, Budget
+from kvattn.cli.quality.settings import FORMATS, Allowance
 from kvattn.common import checks
 
 # Each flag's default, and its default with --quick.
@@ -54,13 +54,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def read_budget(given: str, tokens: int) -> Budget:
+def read_budget(given: str, tokens: int) -> Allowance:
     if not (parts := re.fullmatch(r"(\d+)(?:/([1-9]\d*))?", given)):
         raise ValueError(f"a budget must be a count of tokens such as 512, or a share such as 1/8, got {given!r}")
     count = int(parts[1]) * tokens // int(parts[2]) if parts[2] else int(parts[1])
     if count >= tokens:
         raise ValueError(f"a budget of {given} holds all {tokens} tokens, so it would test nothing: raise --tokens")
-    return Budget(given, count)
+    return Allowance(given, count)
 
 
 def run(args: argparse.Namespace) -> None:

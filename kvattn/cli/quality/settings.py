@@ -19,14 +19,14 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-class Budget(NamedTuple):
+class Allowance(NamedTuple):
     label: str  # as the user gave it
     tokens: int
 
 
 class Setting(NamedTuple):
     format: str
-    budget: Budget | None  # None is dense
+    budget: Allowance | None  # None is dense
 
     @property
     def label(self) -> str:
@@ -55,7 +55,7 @@ class LayerShape(NamedTuple):
         return AttentionSpec(heads, heads, self.head_dim, dtype, value_dim=self.value_dim, summary=summary, **options)
 
 
-def combine(formats: Iterable[str], budgets: Iterable[Budget]) -> list[Setting]:
+def combine(formats: Iterable[str], budgets: Iterable[Allowance]) -> list[Setting]:
     """`EXACT` first, and each format's settings together. Raises if a budget is too small."""
     by_size = sorted({budget.tokens: budget for budget in budgets}.values(), key=lambda budget: -budget.tokens)
     for budget in by_size:

@@ -11,7 +11,7 @@ from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
 from kvattn.ops import arguments, attention, masks, route
-from kvattn.ops.attention import LOG2_E, Attention, Form, Requests, Rules
+from kvattn.ops.attention import LOG2_E, Attention, Conventions, Form, Requests
 from kvattn.ops.dtypes import Dtypes, HeadScales
 from kvattn.planning.arrays import capturing
 from kvattn.planning.step import Lengths
@@ -24,7 +24,7 @@ DType = str | torch.dtype
 class ScoreOptions(NamedTuple):
     """The options that `plan` takes, and that the old `forward` takes again."""
 
-    rules: Rules
+    rules: Conventions
     sm_scale: float | None
 
     @classmethod
@@ -32,7 +32,7 @@ class ScoreOptions(NamedTuple):
         cls, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None,
         rope_scale: float | None, rope_theta: float | None,
     ) -> "ScoreOptions":  # fmt: skip
-        rules = Rules.read(causal, pos_encoding_mode, window_left, soft_cap, rope_scale, rope_theta)
+        rules = Conventions.read(causal, pos_encoding_mode, window_left, soft_cap, rope_scale, rope_theta)
         return cls(rules, None if sm_scale is None else checks.positive("sm_scale", sm_scale))
 
 
@@ -81,7 +81,7 @@ class Wrapper:
         # The layers of a model are alike, so the first one's cache answers for all that share its layout.
         self._checked_layout: object = None
         self._aligned = False
-        self._planned: dict[Rules, Attention] = {}  # the plan's rules, and any others that a run has asked for
+        self._planned: dict[Conventions, Attention] = {}  # the plan's rules, and any others that a run has asked for
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
@@ -224,7 +224,7 @@ class Wrapper:
             raise ValueError("this wrapper has no plan: call plan before run")
         return self._settings
 
-    def _plan_also(self, form: Form, rules: Rules) -> Attention:
+    def _plan_also(self, form: Form, rules: Conventions) -> Attention:
         if capturing(self.device):
             raise ValueError(f"{rules} are not the plan's, so run with them once before capturing a CUDA graph")
 
@@ -278,7 +278,7 @@ def _read_lse(extras: Extras, q: Tensor) -> Tensor | None:
     return extras.lse
 
 
-def _read_sinks(sinks: Tensor, rules: Rules, q: Tensor) -> Tensor:
+def _read_sinks(sinks: Tensor, rules: Conventions, q: Tensor) -> Tensor:
     arguments.refuse(**{"sinks under ALiBi": rules.alibi})
     checks.tensor("sinks", sinks, (q.shape[1],), checks.FLOATS, q.device)
     return sinks.detach().float().contiguous()

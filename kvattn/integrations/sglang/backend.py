@@ -14,7 +14,7 @@ from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCa
 from kvattn.integrations.sglang.layer import check_model, spec_of, wrap
 
 
-class _Group(NamedTuple):
+class _LikeLayers(NamedTuple):
     """Layers that share a plan."""
 
     backend: AttentionBackend
@@ -30,9 +30,9 @@ class KvattnBackend(Interface):
         check_model(runner.model, runner.model_config)
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self._page_size = runner.runner_ids, runner.page_size
-        self.forward_metadata: dict[_Group, Plan] = {}
-        self._static: dict[_Group, Plan] = {}
-        self._groups: dict[RadixAttention, _Group] = {}
+        self.forward_metadata: dict[_LikeLayers, Plan] = {}
+        self._static: dict[_LikeLayers, Plan] = {}
+        self._groups: dict[RadixAttention, _LikeLayers] = {}
         self._caches: dict[RadixAttention, PagedKVCache] = {}
 
         backends: dict[AttentionSpec, AttentionBackend] = {}
@@ -43,7 +43,7 @@ class KvattnBackend(Interface):
                     backends[spec] = AttentionBackend.unbound(spec, page_size=self._page_size, device=runner.device)
                     backends[spec].warm_up(sinks=_has_sinks(runner.model), cache=self._cache(layer))
                 windowed = self.kv_layers.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
-                self._groups[layer] = _Group(
+                self._groups[layer] = _LikeLayers(
                     backends[spec], IdSpaceKind.SLIDING_WINDOW if windowed else IdSpaceKind.FULL
                 )
 
@@ -88,7 +88,7 @@ class KvattnBackend(Interface):
 
     forward_decode = forward_extend
 
-    def _plan(self, batch: ForwardBatch, static: dict[_Group, Plan]) -> None:
+    def _plan(self, batch: ForwardBatch, static: dict[_LikeLayers, Plan]) -> None:
         mode, requests = batch.forward_mode, len(batch.seq_lens)
         if mode.is_idle() or not requests:
             return

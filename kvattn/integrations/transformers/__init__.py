@@ -46,7 +46,7 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_f
         raise ValueError(f"{name} has attention of its own, which transformers cannot replace")
     for module in modules:
         if hasattr(module, "layer_idx") or hasattr(module, "is_causal"):
-            hooks.watch(module, config, cache.Options(summary, kv_format))
+            hooks.watch(module, config, cache.Enabled(summary, kv_format))
     if summary and model.can_generate():
         prompt.watch(model)
 

@@ -8,7 +8,7 @@ import torch
 
 from kvattn import AttentionBackend, AttentionSpec
 from kvattn.integrations.transformers import hooks, prompt
-from kvattn.integrations.transformers.cache import Options, PagedLayer, Shared, Update
+from kvattn.integrations.transformers.cache import Enabled, PagedLayer, Shared, Update
 from kvattn.integrations.transformers.mask import Mask
 from kvattn.integrations.transformers.stand_in import StandIn, resolve
 
@@ -112,7 +112,7 @@ def _update_in_pages(key: torch.Tensor, value: torch.Tensor, mask: Mask, window:
     return update if fits else None
 
 
-def _scratch(mask: Mask, columns: int, options: Options) -> Shared:
+def _scratch(mask: Mask, columns: int, options: Enabled) -> Shared:
     """Keys from anywhere else are copied to pages for one call. A step's layers still share a table and a plan."""
     if (columns, options) not in mask.scratch:
         mask.scratch[columns, options] = Shared(*options)

@@ -15,7 +15,7 @@ from kvattn.integrations.transformers.table import BatchTable
 Pair = tuple[torch.Tensor, ...]  # keys and values, each [batch, heads, columns, dim]
 
 
-class Options(NamedTuple):
+class Enabled(NamedTuple):
     """Those of `enable`. A model that an earlier release saved has only the first."""
 
     summary: SummaryDecode | None = None
@@ -33,7 +33,7 @@ class Shared:
         self.table = BatchTable(math.lcm(16, summary.block_size if summary else 1))
 
 
-def adopt(cache: Cache, options: Options) -> None:
+def adopt(cache: Cache, options: Enabled) -> None:
     """Called ahead of each layer. The cache is changed in place, so whoever holds it can go on using it."""
     if (shared := getattr(cache, "_kvattn", None)) is None:
         if not isinstance(cache, DynamicCache) or cache.offloading:

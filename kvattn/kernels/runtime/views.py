@@ -107,9 +107,7 @@ def slot_starts(pages: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor) 
     start = pages.data + (_offset(head, pages.head_stride) + _offset(row, pages.row_stride))
     if pages.data.dtype.element_ty.primitive_bitwidth == 16:  # counted in bytes, a page is found in one instruction
         page_bytes = _unsigned(pages.page_stride) * 2
-        return (start.to(tl.pointer_type(tl.uint8)) + _offset(page, page_bytes)).to(
-            pages.data.dtype
-        )
+        return (start.to(tl.pointer_type(tl.uint8)) + _offset(page, page_bytes)).to(pages.data.dtype)
     return start + _offset(page, pages.page_stride)
 
 

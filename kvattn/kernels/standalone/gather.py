@@ -41,7 +41,7 @@ class _Unpaged(NamedTuple):
         return cls(x, batch, head, token, None if channel == 1 else channel, channel == 1 and is_aligned(x))
 
 
-class _Selection(NamedTuple):
+class _Chosen(NamedTuple):
     blocks: Pointer  # [batch, block_count]
     batch_stride: int
     block_stride: int
@@ -72,7 +72,7 @@ def gather(
     dim_width = triton.next_power_of_2(dim)
     tile = _GatherTile(max(_TILE_BYTES // (dim_width * sources[0].element_size()), 1), dim, dim_width, gpu.at_least(90))
     strides = selected.stride()
-    selection = _Selection(selected, strides[0], strides[2], selected.shape[2], block_size, window_start, length)
+    selection = _Chosen(selected, strides[0], strides[2], selected.shape[2], block_size, window_start, length)
     grid = (batch * heads * -(-columns.width // tile.columns), 1, 1)
     launch(_gather, gpu, grid, Options(), *map(_Unpaged.of, sources + targets), selection, columns, heads, tile)
 
@@ -83,7 +83,7 @@ def _gather(
     values: _Unpaged,
     keys_out: _Unpaged,
     values_out: _Unpaged,
-    selection: _Selection,
+    selection: _Chosen,
     columns: Columns,
     heads: int,
     T: tl.constexpr,
@@ -109,7 +109,7 @@ def _gather(
 
 
 @triton.jit
-def _find_tokens(selection: _Selection, request: tl.tensor, column: tl.tensor) -> tl.tensor:
+def _find_tokens(selection: _Chosen, request: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Each column's token, or the length where it has none."""
     chosen = selection.block_count * selection.block_size
     index = (column // selection.block_size).to(tl.int64)

@@ -9,7 +9,7 @@ from kvattn.common.checks import is_aligned
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Cache, Pages, Rows
-from kvattn.kernels.tiles.rotary import Pairing, Rotation, Table
+from kvattn.kernels.tiles.rotary import CosSin, Pairing, Rotation
 from kvattn.kernels.write import Entries, Places, Queries, write
 from kvattn.rotary import Turns
 
@@ -24,11 +24,11 @@ def rotate(
     """`q` and `k` are each a source and a target. To the kernel, k's target is a cache with a page for each token."""
     (tokens, heads, dim), dtype = q[0].shape, q[0].dtype
     v = _variant(gpu, (heads, k[0].shape[1] if k else heads), (dim, dim), (dtype, dtype), 1)
-    rotary: tuple[Rotation | Table, Pairing]
+    rotary: tuple[Rotation | CosSin, Pairing]
     if isinstance(angles, Turns):
         rotary = Rotation(angles.steps, float(angles.gain)), Pairing(len(angles.steps), angles.interleaved)
     else:
-        rotary = Table.of(angles), Pairing(angles.shape[1], interleaved, tabled=True)
+        rotary = CosSin.of(angles), Pairing(angles.shape[1], interleaved, tabled=True)
     queries = Queries(Rows.of(q[0]), Rows(q[1], q[1].stride(0), q[1].stride(1), tokens, is_aligned(q[1])))
     entries = None
     if k:

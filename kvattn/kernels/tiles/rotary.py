@@ -21,7 +21,7 @@ class Pairing:
 
     dim: int
     interleaved: bool
-    tabled: bool = False  # the angles come from a `Table`, not a `Rotation`
+    tabled: bool = False  # the angles come from a `CosSin`, not a `Rotation`
 
     @property
     def pairs(self) -> int:
@@ -38,7 +38,7 @@ class Rotation(NamedTuple):
     aligned: bool = True
 
 
-class Table(NamedTuple):
+class CosSin(NamedTuple):
     """`[positions, pairing.dim]`: cosines, then sines."""
 
     data: Pointer
@@ -47,7 +47,7 @@ class Table(NamedTuple):
     aligned: bool
 
     @classmethod
-    def of(cls, x: torch.Tensor) -> "Table":
+    def of(cls, x: torch.Tensor) -> "CosSin":
         return cls(x, x.stride(0), x.shape[0], is_aligned(x))
 
 
@@ -71,7 +71,7 @@ def load_pairs(starts: tl.tensor, live: tl.tensor, P: tl.constexpr) -> Pairs:
 
 @triton.jit
 def cos_sin(angles: Rotation, position: tl.tensor, V: tl.constexpr, P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """float32 `[1, P.width]` each, from a `Rotation` or a `Table`. A position that the table lacks gives NaN."""
+    """float32 `[1, P.width]` each, from a `Rotation` or a `CosSin`. A position that the table lacks gives NaN."""
     pair = tl.arange(0, P.width)[None, :]
     if P.tabled:
         at = angles.data + position.to(tl.int64) * angles.row_stride + pair  # type: ignore[attr-defined]

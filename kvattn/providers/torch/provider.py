@@ -14,7 +14,7 @@ from kvattn.providers.torch import arithmetic, describe, paging, sharing, visibi
 from kvattn.providers.torch.arithmetic import Keys, Softmax
 from kvattn.providers.torch.sparse import TorchSummaries
 from kvattn.providers.torch.tokens import Tokens, TorchWork, locate
-from kvattn.providers.torch.visibility import Reach, Rules, Viewers
+from kvattn.providers.torch.visibility import Reach, Rule, Viewers
 from kvattn.spec import AttentionSpec
 
 _BLOCK_ELEMENTS = 1 << 24  # in a block's scores, or in its gathered keys: 64 MiB of float32
@@ -94,7 +94,7 @@ class TorchProvider(Provider[TorchWork]):
                 if self._sparse and rows and (may_be_sparse or call.report):
                     self._sparse.overwrite(call, request, kv_len)
             if step.tree is not None:
-                lost = visibility.is_lost(step, torch.arange(len(call.q), device=self.device), Rules.of(step))
+                lost = visibility.is_lost(step, torch.arange(len(call.q), device=self.device), Rule.of(step))
                 _fill(call, lost, math.nan, math.nan)
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
@@ -133,7 +133,7 @@ class TorchProvider(Provider[TorchWork]):
         step, cached = call.step, kv_len - len(rows)
         member = call.work.sharing and call.work.sharing.members.get(request)
         rules, reach, first = (
-            Rules.of(step),
+            Rule.of(step),
             Reach.of(step, rows),
             member.tail if member else max(cached - step.left, 0),
         )

@@ -19,7 +19,7 @@ from kvattn.planning.tables import Table
 from kvattn.providers.base import Call
 from kvattn.providers.torch import arithmetic, paging, visibility
 from kvattn.providers.torch.arithmetic import Keys, Softmax
-from kvattn.providers.torch.visibility import Rules, Viewers
+from kvattn.providers.torch.visibility import Rule, Viewers
 from kvattn.spec import AttentionSpec
 
 _SHORT_ROWS = 64  # for one KV head. A longer query has enough rows of its own to pay for reading its keys.
@@ -95,7 +95,7 @@ def attend(spec: AttentionSpec, call: Call, sharing: Sharing, page_size: int, bl
     """Every seat's softmax, over all the keys before its request's tail."""
     step, (token, first_token, cached) = call.step, sharing.seated
     q, softmax = call.q[token[:, 0]], Softmax.begin(spec, call.sinks, call.q.device).for_rows(spec, len(token))
-    position = visibility.position(step, Viewers(token, first_token, cached, cached, Rules.of(step)))
+    position = visibility.position(step, Viewers(token, first_token, cached, cached, Rule.of(step)))
     for group, seats in zip(sharing.groups, sharing.seats, strict=True):
         per_key = max(len(seats) * spec.num_q_heads, spec.num_kv_heads * max(spec.head_dim, spec.value_dim))
         keys = torch.arange(group.keys.start, group.keys.stop, device=q.device)

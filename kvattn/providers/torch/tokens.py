@@ -8,7 +8,7 @@ import torch
 from kvattn.planning.step import DERIVED, Step
 from kvattn.providers.torch.paging import slots_of
 from kvattn.providers.torch.sharing import Sharing
-from kvattn.providers.torch.visibility import Rules, Viewers, is_lost
+from kvattn.providers.torch.visibility import Rule, Viewers, is_lost
 
 
 @dataclass(slots=True)
@@ -32,8 +32,8 @@ class TorchWork:
         return cls(starts, kv_lens, force_dense, settings, static)
 
     @property
-    def rules(self) -> Rules:
-        return Rules(self.settings[0], self.settings[1] != 0, self.settings[2] != 0)
+    def rules(self) -> Rule:
+        return Rule(self.settings[0], self.settings[1] != 0, self.settings[2] != 0)
 
     def fill(self, step: Step) -> None:
         self.located.clear()
@@ -46,7 +46,7 @@ class TorchWork:
         else:
             self.force_dense[:requests] = step.force_dense
         values = (
-            *Rules.of(step),
+            *Rule.of(step),
             step.slot_count != DERIVED,
             step.position_count != DERIVED,
             step.max_tokens,
@@ -68,7 +68,7 @@ class Tokens(NamedTuple):
     rotary_position: torch.Tensor
     padding: torch.Tensor  # past the last request
     broken: torch.Tensor  # the metadata contradicts itself or its bounds, so the output is NaN
-    rules: Rules
+    rules: Rule
 
     def viewers(self, tokens: torch.Tensor) -> Viewers:
         rows = tokens[:, None]

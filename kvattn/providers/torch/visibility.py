@@ -14,15 +14,15 @@ Tensor = torch.Tensor
 _DEPTH, _ENTER, _EXIT = range(3)  # the columns of `Step.tree`
 
 
-class Rules(NamedTuple):
-    """What a replayed graph may find changed, and must therefore read from the device."""
+class Rule(NamedTuple):
+    """The twin of the kernels' `Rule`: what a replayed graph may find changed, and so must read from the device."""
 
     right: Tensor | int
     has_mask: Tensor | bool
     has_tree: Tensor | bool
 
     @classmethod
-    def of(cls, step: Step) -> "Rules":
+    def of(cls, step: Step) -> "Rule":
         return cls(step.right, step.mask is not None, step.tree is not None)
 
 
@@ -33,7 +33,7 @@ class Viewers(NamedTuple):
     first_token: Tensor | int  # of its request
     cached: Tensor | int  # how many of its request's keys are not new
     kv_len: Tensor | int
-    rules: Rules
+    rules: Rule
 
 
 class Reach(NamedTuple):
@@ -63,7 +63,7 @@ def first_key(step: Step, rows: Viewers) -> Tensor:
 
 
 def widest(step: Step, longest_query: int) -> int:
-    """How many keys from `first_key` on hold all that a row may see, whatever the `Rules` turn out to be."""
+    """How many keys from `first_key` on hold all that a row may see, whatever the `Rule` turn out to be."""
     return step.left + 1 + max(step.left, 0 if step.tree is None else longest_query)
 
 
@@ -74,7 +74,7 @@ def position(step: Step, rows: Viewers) -> Tensor:
     return rows.cached + index
 
 
-def is_lost(step: Step, token: Tensor, rules: Rules) -> Tensor:
+def is_lost(step: Step, token: Tensor, rules: Rule) -> Tensor:
     """Whether a token's line of parents leads to no root, so that nothing can be said of what it sees."""
     node = _nodes(step, token)
     return torch.zeros_like(token, dtype=torch.bool) if node is None else (node[..., _DEPTH] < 0) & rules.has_tree
