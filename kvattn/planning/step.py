@@ -72,9 +72,7 @@ class Step:
     tree: torch.Tensor | None = None
     parent_count: int = DERIVED
     q_lens: NDArray[np.int64] | None = None  # if the host could read `query_start`, though perhaps not `kv_lens`
-    host_table: tables.Table | None = (
-        None  # if the host could read it; may be the caller's, so read only while planning
-    )
+    host_table: tables.Table | None = None  # if the host could read it; read only while planning
 
     @property
     def max_tokens(self) -> int:
