@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
-TRITONS ?= 3.6 3.8 3.9
+# Each is a version of Triton and a GPU. `make test` has 3.6-sm_90.
+BUILDS ?= 3.8-sm_90 3.9-sm_90 3.6-sm_80 3.8-sm_100 3.9-gfx942
 BIN := .venv/bin
 # An engine is imported again by each process that it starts, which without bytecode takes minutes.
 ENGINE_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1
@@ -40,12 +41,12 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every kernel, for every GPU we name, on each version of Triton. Needs no GPU.
-compile: $(TRITONS:%=compile-%)
+# Every kernel, for every GPU that we name, and for Hopper on every Triton. Needs no GPU.
+compile: $(BUILDS:%=compile-%)
 
-compile-%: .venv/has-dev
-	test -d .venv/triton-$* || $(BIN)/pip install --quiet --no-deps --target .venv/triton-$* 'triton==$*.*'
-	env -u TRITON_INTERPRET PYTHONPATH=.venv/triton-$* $(BIN)/python -m tests.compile_kernels
+.SECONDEXPANSION:
+compile-%: .venv/triton-$$(firstword $$(subst -, ,$$*))/ready
+	env -u TRITON_INTERPRET PYTHONPATH=$(<D) $(BIN)/python -m tests.compile_kernels $(lastword $(subst -, ,$*))
 
 # Without torch's caching allocator, each tensor has bounds of its own for the sanitizer to check.
 # API errors are not reported, because Triton 3.8 makes and ignores one as it loads a kernel.
@@ -59,10 +60,14 @@ benchmark: .venv/has-dev
 clean:
 	rm -rf .venv .venv-vllm .venv-sglang build dist kvattn.egg-info
 
-.PRECIOUS: .venv/has-% .venv-%/ready
+.PRECIOUS: .venv/has-% .venv-%/ready .venv/triton-%/ready
 .venv/has-%: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$*]'
+	touch $@
+
+.venv/triton-%/ready: | .venv/has-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'triton==$*.*'
 	touch $@
 
 # Only torch brings its own requirements, which depend on the platform.
