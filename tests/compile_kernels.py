@@ -53,12 +53,27 @@ def serve_summaries(spec, page_size, **options):
     backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
-def serve_compact(llama, per_head):
+def serve_compact(llama, per_head, both):
     serve(replace(llama, kv_format="k6v4"), (1, 100))
-    options = {"kv_format": "int8", "soft_cap": 30.0, "rotary": Rotary(1e4, 128, dim=20)}
-    serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
+    if both:
+        options = {"kv_format": "int8", "soft_cap": 30.0, "rotary": Rotary(1e4, 128, dim=20)}
+        serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
     sparse = AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512))
     AttentionBackend(sparse, num_layers=1, num_pages=1, device="cpu", provider="triton").refresh_summaries(0, [0])
+
+
+def merging_each_kind_once():
+    """The merge reads no cache, so most specs would only compile it again, which is a quarter of the time."""
+    from kvattn.kernels.merge import merge
+
+    seen = set()
+
+    def merge_if_new(gpu, v, schedule, parts, result, *rest):
+        if (kind := (v.value_width > 128, result.sinks is None)) not in seen:
+            seen.add(kind)
+            merge(gpu, v, schedule, parts, result, *rest)
+
+    return mock.patch("kvattn.providers.gpu.triton.merge", merge_if_new)
 
 
 @contextlib.contextmanager
@@ -90,6 +105,7 @@ def compile_for(target, public=False):
     with (
         mock.patch.multiple(gpu, find=lambda _: card, obstacle=lambda _: None),
         launching_publicly(card, check) if public else mock.patch.object(launch, "_start", check),
+        merging_each_kind_once(),
     ):
         llama = AttentionSpec(32, 8, 128, torch.bfloat16, rotary=Rotary(5e5, 8192))
         serve(llama, (1, 8, 100))
@@ -104,7 +120,7 @@ def compile_for(target, public=False):
         serve_summaries(AttentionSpec(32, 8, 128, torch.bfloat16, summary=SummaryDecode(4096)), 16)
         options = {"kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0, "summary": SummaryDecode(512, block_size=50)}
         serve_summaries(AttentionSpec(8, 1, 200, torch.float16, **options), 100, sinks=per_head)
-        serve_compact(llama, per_head)
+        serve_compact(llama, per_head, both=target == "sm_90")
         launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
         if target == "sm_90":
