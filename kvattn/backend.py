@@ -1,22 +1,24 @@
 """The attention backend: has each call checked, then hands it to a provider."""
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 
 from kvattn.cache import paged
 from kvattn.cache.paged import PagedKVCache
-from kvattn.calls import compiled, warm_up
-from kvattn.calls.arguments import Arguments
+from kvattn.calls import compiled, unpaged, warm_up
+from kvattn.calls.arguments import Arguments, Ragged
 from kvattn.calls.checker import Checker
-from kvattn.common import checks
+from kvattn.common import checks, ranges
 from kvattn.common.handles import Handled
-from kvattn.metadata import AttentionMetadata, Vector
+from kvattn.common.slabs import Heads
+from kvattn.metadata import AttentionMetadata, Cube, Matrix, Vector
 from kvattn.planning import arrays
 from kvattn.planning.plan import Maker, Plan, StaticBuffers
 from kvattn.planning.step import Limits, make_step
+from kvattn.providers.base import Call
 from kvattn.providers.choose import choose
 from kvattn.spec import AttentionSpec
 from kvattn.summary import SummaryDecode
@@ -70,15 +72,25 @@ class AttentionBackend(Handled):
         return backend
 
     def _set_up(self, spec: AttentionSpec, page_size: int, device: torch.device | str, provider: str) -> None:
-        super().__init__()
         checks.instance("spec", spec, AttentionSpec)
-        self.spec = spec
-        self.page_size = checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
-        spec.summary_bytes(self.page_size)  # raises unless a page is whole blocks
-        self.device = checks.device(device)
-        self._provider, self._passed_over = choose(provider, spec, self.page_size, self.device)
-        self._maker = Maker(spec, self.page_size, self.device, self._provider.name)
+        page_size = checks.integer("page_size", page_size, 1, checks.MAX_CONTEXT)
+        spec.summary_bytes(page_size)  # raises unless a page is whole blocks
+        self._choose(spec, page_size, checks.device(device), provider)
+
+    def _choose(self, spec: AttentionSpec, page_size: int, device: torch.device, provider: str) -> None:
+        super().__init__()
+        self.spec, self.page_size, self.device, self._asked_for = spec, page_size, device, provider
+        self._provider, self._passed_over = choose(provider, spec, page_size, device)
+        self._maker = Maker(spec, page_size, device, self._provider.name)
         self._check = Checker(self._maker)
+
+    @functools.cached_property
+    def _unpaged(self) -> "AttentionBackend":
+        """The twin that serves steps with no block table. To it, a request's keys are one long page."""
+        twin = AttentionBackend.__new__(AttentionBackend)
+        twin._choose(unpaged.spec_for(self.spec), checks.UNPAGED, self.device, self._asked_for)
+        twin._cache = None
+        return twin
 
     @property
     def cache(self) -> PagedKVCache:
@@ -88,6 +100,15 @@ class AttentionBackend(Handled):
 
     def plan(self, metadata: AttentionMetadata, *, out: Plan | None = None) -> Plan:
         """Prepare one step for every layer, without waiting for the device. `out` is a static plan to refill."""
+        checks.instance("metadata", metadata, AttentionMetadata)
+        with ranges.named("kvattn.plan"):
+            backend = self._unpaged if metadata.block_table is None else self
+            if backend is not self and isinstance(out, Plan) and out._buffers and not out._filled:
+                self._check.plan("out", out)
+                return out._become(backend._plan(metadata, backend._static_plan(out._buffers.limits)))
+            return backend._plan(metadata, out)
+
+    def _plan(self, metadata: AttentionMetadata, out: Plan | None) -> Plan:
         buffers = None
         if out is not None:
             self._check.plan("out", out)
@@ -100,23 +121,34 @@ class AttentionBackend(Handled):
         if out is None or buffers is None:
             return Plan(self._maker, self._provider, step, self._provider.plan(step, None))
         with torch.inference_mode():  # in which the buffers can be written, wherever they were made
-            out._step = buffers.hold(step)
+            out._step, out._filled = buffers.hold(step), True
             self._provider.plan(out._step, out._work)
         return out
 
     def static_plan(
-        self, max_requests: int, max_tokens: int, max_kv_len: int, *, max_query_len: int | None = None
+        self,
+        max_requests: int,
+        max_tokens: int,
+        max_kv_len: int,
+        *,
+        max_query_len: int | None = None,
+        max_spans: int = 0,
     ) -> Plan:
         """An empty plan at fixed addresses, for CUDA graphs. Refill it with `plan(metadata, out=static)`.
 
         A graph launches the kernels that `max_query_len` allowed at its capture: the smaller of this
         one and the metadata's. Replayed on a longer query, it gives NaN, not a wrong number.
+
+        `max_spans` is for each request. If its first step has no block table, none of its steps may have one.
         """
         requests = checks.integer("max_requests", max_requests, 1, checks.MAX_REQUESTS)
         tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKENS)
         kv_len = checks.integer("max_kv_len", max_kv_len, 1, checks.MAX_CONTEXT)
         query_len = tokens if max_query_len is None else min(checks.integer("max_query_len", max_query_len), tokens)
-        limits = Limits(requests, tokens, kv_len, query_len)
+        spans = checks.integer("max_spans", max_spans, 0, checks.MAX_SPANS // requests)
+        return self._static_plan(Limits(requests, tokens, kv_len, query_len, spans))
+
+    def _static_plan(self, limits: Limits) -> Plan:
         buffers = StaticBuffers(limits, self.page_size, self.device)
         step = buffers.hold(make_step(AttentionMetadata([0], [], []), self.spec, self.page_size, self.device, limits))
         return Plan(
@@ -125,21 +157,78 @@ class AttentionBackend(Handled):
 
     @overload
     def forward(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, return_lse: Literal[False] = False,
+        self, layer: int, q: Heads, k: Heads, v: Tensor | None, plan: Plan, *, return_lse: Literal[False] = False,
         sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
-        cache: PagedKVCache | None = None,
+        cache: PagedKVCache | None = None, picked: Matrix | None = None,
     ) -> Tensor: ...  # fmt: skip
 
     @overload
     def forward(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, return_lse: Literal[True],
+        self, layer: int, q: Heads, k: Heads, v: Tensor | None, plan: Plan, *, return_lse: Literal[True],
         sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
-        cache: PagedKVCache | None = None,
+        cache: PagedKVCache | None = None, picked: Matrix | None = None,
     ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
     def forward(
         self,
         layer: int,
+        q: Heads,
+        k: Heads,
+        v: Tensor | None,
+        plan: Plan,
+        *,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        cache: PagedKVCache | None = None,
+        picked: Matrix | None = None,
+    ) -> Result:
+        """Rotate, store and attend. `q`, `k` and `v` are `[tokens, heads, dim]`, and are left unchanged.
+
+        For a latent spec, `v` is None, and `q` and `k` may each be a pair, split after `value_dim` channels.
+
+        `sinks` and `alibi_slopes` are `[q_heads]`, in any float dtype. `picked` is integers `[tokens, count]`: each
+        token attends to just those positions of its request that are listed and that it may see. -1 lists none.
+
+        Returns the output, or `(output, lse)` with the natural log of each row's softmax denominator.
+        """
+        cache = self._cache_for(cache)
+        return self._run(Arguments(layer, q, (k, v), plan, cache, sinks, alibi_slopes, out, return_lse, picked=picked))
+
+    @overload
+    def attend(
+        self, layer: int, q: Heads, plan: Plan, *, return_lse: Literal[False] = False, sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
+        picked: Matrix | None = None,
+    ) -> Tensor: ...  # fmt: skip
+
+    @overload
+    def attend(
+        self, layer: int, q: Heads, plan: Plan, *, return_lse: Literal[True], sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
+        picked: Matrix | None = None,
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+
+    def attend(
+        self,
+        layer: int,
+        q: Heads,
+        plan: Plan,
+        *,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+        cache: PagedKVCache | None = None,
+        picked: Matrix | None = None,
+    ) -> Result:
+        """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
+        cache = self._cache_for(cache)
+        return self._run(Arguments(layer, q, None, plan, cache, sinks, alibi_slopes, out, return_lse, picked=picked))
+
+    def attend_ragged(
+        self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -149,43 +238,13 @@ class AttentionBackend(Handled):
         alibi_slopes: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: bool = False,
-        cache: PagedKVCache | None = None,
-    ) -> Result:
-        """Rotate, store and attend. `q`, `k` and `v` are `[tokens, heads, dim]`, and are left unchanged.
+    ) -> Any:
+        """`forward` for a step with no block table. `k` and `v` hold every request's `kv_lens` rows, end to end.
 
-        `sinks` and `alibi_slopes` are `[q_heads]`, in any float dtype. Returns the output, or
-        `(output, lse)` with the natural log of each row's softmax denominator.
+        Nothing is stored, so `kv_dtype`, `kv_format` and `summary` do not apply.
         """
-        return self._run(
-            Arguments(layer, q, (k, v), plan, self._cache_for(cache), sinks, alibi_slopes, out, return_lse)
-        )
-
-    @overload
-    def attend(
-        self, layer: int, q: Tensor, plan: Plan, *, return_lse: Literal[False] = False, sinks: Tensor | None = None,
-        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
-    ) -> Tensor: ...  # fmt: skip
-
-    @overload
-    def attend(
-        self, layer: int, q: Tensor, plan: Plan, *, return_lse: Literal[True], sinks: Tensor | None = None,
-        alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
-    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-
-    def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        plan: Plan,
-        *,
-        sinks: Tensor | None = None,
-        alibi_slopes: Tensor | None = None,
-        out: Tensor | None = None,
-        return_lse: bool = False,
-        cache: PagedKVCache | None = None,
-    ) -> Result:
-        """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
-        return self._run(Arguments(layer, q, None, plan, self._cache_for(cache), sinks, alibi_slopes, out, return_lse))
+        given = Ragged(q, k, v, plan, sinks, alibi_slopes, out, return_lse)
+        return compiled.attend_ragged(self, given) if torch.compiler.is_compiling() else self._run_ragged(given)
 
     def summary_decode(
         self,
@@ -193,7 +252,7 @@ class AttentionBackend(Handled):
         q: Tensor,
         plan: Plan,
         *,
-        selected: Tensor | Sequence[Sequence[Sequence[int]]] | None = None,
+        selected: Cube | None = None,
         return_selection: bool = False,
         sinks: Tensor | None = None,
         out: Tensor | None = None,
@@ -227,13 +286,14 @@ class AttentionBackend(Handled):
                 checks.integer("a page id", page, 0, cache.num_pages - 1)
         firsts = torch.arange(0, self.page_size, block_size, device=self.device)
         slots = ids.on(self.device, torch.int32).long()[:, None] * self.page_size + firsts
-        self._provider.summarise(stored, slots.flatten())
+        with ranges.named("kvattn.refresh_summaries"):
+            self._provider.summarise(stored, slots.flatten())
 
     def write(
         self,
         layer: int,
-        k: Tensor,
-        v: Tensor,
+        k: Heads,
+        v: Tensor | None,
         plan: Plan | None = None,
         *,
         slot_mapping: Vector | None = None,
@@ -254,11 +314,13 @@ class AttentionBackend(Handled):
             if slot_mapping is not None or positions is not None:
                 raise ValueError("write takes a plan or slot_mapping and positions, got both")
             step = self._check.step(plan, cache, "k", rows, writes=True)
-            self._provider.prepare(step, plan._work, stored, None, (k, v))
+            with ranges.named("kvattn.write"):
+                self._provider.prepare(step, plan._work, stored, None, (k, v))
             return None
         slots, places = self._check.slots(slot_mapping, positions, cache, rows)
         on_device = arrays.upload(self.device, (slots, torch.int64), (places, torch.int64))
-        return self._provider.store(stored, (k, v), *on_device)
+        with ranges.named("kvattn.write"):
+            return self._provider.store(stored, (k, v), *on_device)
 
     def warm_up(
         self,
@@ -268,17 +330,21 @@ class AttentionBackend(Handled):
         return_lse: bool = False,
         mask: bool = False,
         parents: bool = False,
+        spans: bool = False,
+        picked: bool = False,
+        ragged: bool = False,
         selection: bool = False,
         cache: PagedKVCache | None = None,
     ) -> None:
         """Compile every kernel that serving can reach, with each named option both on and off.
 
-        `selection` stands for `summary_decode`'s `selected` and `return_selection`.
+        `ragged` stands for `attend_ragged`, and `selection` for `summary_decode`'s `selected` and `return_selection`.
         No page is touched. An unbound backend that is not shown a `cache` compiles for every layout.
         """
         like = self._cache if cache is None else self._cache_for(cache)
         options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
-        warm_up.run(self, like, selection, mask=mask, parents=parents, **options)
+        calls = {"picked": picked, "ragged": ragged, "selection": selection}
+        warm_up.run(self, like, calls, mask=mask, parents=parents, spans=spans, **options)
 
     def explain(self) -> str:
         """Which provider serves each operation, and why better ones were passed over."""
@@ -293,13 +359,10 @@ class AttentionBackend(Handled):
         call, provider, rotates = self._check.call(given), self._provider, self.spec.rotary is not None
         provider.check(call)
         if rotates or given.kv is not None:
-            rotated = provider.prepare(call.step, call.work, call.layer, call.q if rotates else None, given.kv)
+            with ranges.named("kvattn.write"):
+                rotated = provider.prepare(call.step, call.work, call.layer, call.q if rotates else None, given.kv)
             call.q = call.q if rotated is None else rotated
-        if given.out is None or torch.is_inference_mode_enabled() or not call.out.is_inference():
-            provider.attend(call)
-        else:
-            with torch.inference_mode():  # where the caller made `out`, and where alone torch may write to it
-                provider.attend(call)
+        self._attend(call)
 
         out, lse, report = call.out, call.lse, call.report
         if lse is None:
@@ -308,6 +371,23 @@ class AttentionBackend(Handled):
             return out, lse
         missed = (report.skipped - lse).sigmoid_().masked_fill_(report.skipped == -math.inf, 0)
         return (out, lse, report.blocks, missed) if given.return_lse else (out, report.blocks, missed)
+
+    def _run_ragged(self, given: Ragged) -> Result:
+        twin = self._unpaged
+        twin._provider.check(call := twin._check.ragged(given))
+        if self.spec.rotary:
+            with ranges.named("kvattn.rotate"):
+                unpaged.rotate(twin._provider, call)
+        twin._attend(call)
+        return call.out if call.lse is None else (call.out, call.lse)
+
+    def _attend(self, call: Call[Any]) -> None:
+        with ranges.named("kvattn.attend"):
+            if torch.is_inference_mode_enabled() or not call.out.is_inference():
+                self._provider.attend(call)
+            else:
+                with torch.inference_mode():  # where the caller made `out`, and where alone torch may write to it
+                    self._provider.attend(call)
 
     def _need_summary(self, method: str) -> SummaryDecode:
         if self.spec.summary is None:

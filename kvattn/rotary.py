@@ -17,10 +17,10 @@ RADIANS_PER_STEP = 2 * math.pi / 2**64
 class Rotary:
     """Rotary position embedding for positions below `max_positions`.
 
-    `dim` rotates only that many leading channels. Channel `c` pairs with `c + dim / 2`, or with
-    its neighbour if `interleaved`. `scaling` is a Hugging Face rope dict: linear, llama3, yarn,
-    longrope or proportional. LongRoPE picks its factors once, from `max_positions`, so cached keys
-    stay valid.
+    `dim` rotates only that many channels: the first, or in a latent spec the last. Channel `c` pairs
+    with `c + dim / 2`, or with its neighbour if `interleaved`. `scaling` is a Hugging Face rope dict:
+    linear, llama3, yarn, longrope or proportional. LongRoPE picks its factors once, from
+    `max_positions`, so cached keys stay valid.
     """
 
     theta: float
@@ -51,15 +51,18 @@ class Turns(NamedTuple):
     steps: torch.Tensor  # int64 [dim]; negative for the first channel of a pair
     gain: float
     interleaved: bool
+    first: int = 0  # the channel of a head from which `c` counts
 
     @classmethod
-    def of(cls, rotary: Rotary, head_dim: int, device: torch.device) -> "Turns":
+    def of(cls, rotary: Rotary, head_dim: int, device: torch.device, last: bool = False) -> "Turns":
+        """For the head's first channels, or its `last`."""
         radians, gain = frequencies(rotary, head_dim)
         exact = [round(angle / RADIANS_PER_STEP) for angle in radians.tolist()]
         pairs = torch.tensor(
             [[(sign * step + 2**63) % 2**64 - 2**63 for step in exact] for sign in (-1, 1)], device=device
         )
-        return cls((pairs.T if rotary.interleaved else pairs).flatten(), gain, rotary.interleaved)
+        steps = (pairs.T if rotary.interleaved else pairs).flatten()
+        return cls(steps, gain, rotary.interleaved, head_dim - len(steps) if last else 0)
 
 
 def frequencies(rotary: Rotary, head_dim: int) -> tuple[torch.Tensor, float]:

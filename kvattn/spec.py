@@ -24,9 +24,12 @@ class AttentionSpec:
         dtype: Of queries, new keys and values, and outputs.
         value_dim: Defaults to `head_dim`.
         kv_dtype: Of the cache: `dtype` (the default), `torch.float8_e4m3fn` or `torch.float8_e5m2`.
-        kv_format: `"int8"` or `"k6v4"` stores a token as one row of bytes for each KV head. `kv_dtype` becomes uint8.
-        scale: Multiplies `q . k`. Defaults to `head_dim ** -0.5`.
+        kv_format: `"int8"`, `"k6v4"` or, if latent, `"fp8_ds_mla"` stores a token as one row of bytes for each KV
+            head. `kv_dtype` becomes uint8.
+        latent: A token's value is the first `value_dim` channels of its key, and rotary turns the last channels.
+        scale: Multiplies `q . k`. Defaults to `head_dim ** -0.5`, but a latent spec must give it.
         window: A row at position `p` sees key `j` only if `|j - p| < window`.
+        chunk: It sees key `j` only if `j // chunk == p // chunk`.
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
         summary: Turns on sparse attention for long requests with one new token.
         batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
@@ -48,6 +51,8 @@ class AttentionSpec:
     batch_invariant: bool
     share_prefixes: bool = True  # also what a spec that was saved without it has
     kv_format: str | None = None
+    latent: bool = False
+    chunk: int | None = None
 
     def __init__(
         self,
@@ -59,9 +64,11 @@ class AttentionSpec:
         value_dim: int | None = None,
         kv_dtype: torch.dtype | None = None,
         kv_format: str | None = None,
+        latent: bool = False,
         scale: float | None = None,
         causal: bool = True,
         window: int | None = None,
+        chunk: int | None = None,
         soft_cap: float | None = None,
         rotary: Rotary | None = None,
         summary: SummaryDecode | None = None,
@@ -72,33 +79,21 @@ class AttentionSpec:
         num_kv_heads = checks.integer("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
         if num_q_heads % num_kv_heads:
             raise ValueError(f"num_q_heads must be a multiple of num_kv_heads ({num_kv_heads}), got {num_q_heads}")
-        head_dim = checks.integer("head_dim", head_dim, 1, checks.MAX_HEAD_DIM)
-        value_dim = checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, checks.MAX_HEAD_DIM)
+        checks.instance("latent", latent, bool)
+        head_dim, value_dim = _sizes(head_dim, value_dim, latent)
         checks.dtype("dtype", dtype, checks.FLOATS)
         kv_dtype = _storage(dtype, kv_dtype, kv_format)
-        formats.find(kv_format, kv_dtype, head_dim, value_dim)  # raises if it does not fit these head sizes
+        formats.find(kv_format, kv_dtype, head_dim, value_dim, latent)  # raises if it does not fit such heads
         checks.instance("causal", causal, bool)
         checks.instance("batch_invariant", batch_invariant, bool)
         checks.instance("share_prefixes", share_prefixes, bool)
-        if scale is None:
-            scale = _DefaultScale(head_dim**-0.5)
-        elif not isinstance(scale, _DefaultScale):
-            scale = checks.positive("scale", scale)
-        elif scale != head_dim**-0.5:
-            raise ValueError(
-                f"scale ({scale}) is the default of a spec with another head_dim: pass scale=None for the default "
-                f"of {head_dim}, or float(scale) to keep it"
-            )
+        scale = _scale(scale, head_dim, latent)
         if rotary is not None:
             checks.instance("rotary", rotary, Rotary)
             frequencies(rotary, head_dim)  # raises if it does not fit this head size
         if summary is not None:
             checks.instance("summary", summary, SummaryDecode)
-            if window is not None:
-                raise ValueError(
-                    f"summary cannot be combined with window ({window}): the window already bounds what is read, "
-                    "and hides the first block, which summary decode always attends"
-                )
+            _check_summary(window, chunk, latent)
         vars(self).update(
             num_q_heads=num_q_heads,
             num_kv_heads=num_kv_heads,
@@ -107,9 +102,11 @@ class AttentionSpec:
             value_dim=value_dim,
             kv_format=kv_format,
             kv_dtype=kv_dtype,
+            latent=latent,
             scale=scale,
             causal=causal,
             window=None if window is None else checks.integer("window", window),
+            chunk=None if chunk is None else checks.integer("chunk", chunk, 1, checks.MAX_CONTEXT),
             soft_cap=None if soft_cap is None else checks.positive("soft_cap", soft_cap),
             rotary=rotary,
             summary=summary,
@@ -124,7 +121,7 @@ class AttentionSpec:
 
     @property
     def _format(self) -> formats.Format:
-        return formats.find(self.kv_format, self.kv_dtype, self.head_dim, self.value_dim)
+        return formats.find(self.kv_format, self.kv_dtype, self.head_dim, self.value_dim, self.latent)
 
     def summary_bytes(self, page_size: int) -> int:
         """What the summaries of one page of one layer take: a multiple of 16, and 0 without `summary`."""
@@ -147,6 +144,41 @@ class AttentionSpec:
         for an engine that rotates q and k itself. `max_positions` replaces the config's context length.
         """
         return cls(**spec_arguments(config, layer, max_positions, overrides))
+
+
+def _sizes(head_dim: int, value_dim: int | None, latent: bool) -> tuple[int, int]:
+    head_dim = checks.integer("head_dim", head_dim, 1, checks.MAX_HEAD_DIM + latent * checks.MAX_TAIL)
+    value_dim = checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, checks.MAX_HEAD_DIM)
+    if latent and not 0 <= head_dim - value_dim <= checks.MAX_TAIL:
+        raise ValueError(
+            f"a latent key is its value and up to {checks.MAX_TAIL} more channels, "
+            f"got a head_dim of {head_dim} and a value_dim of {value_dim}"
+        )
+    return head_dim, value_dim
+
+
+def _scale(scale: float | None, head_dim: int, latent: bool) -> float:
+    if scale is not None and not isinstance(scale, _DefaultScale):
+        return checks.positive("scale", scale)
+    if latent:
+        raise ValueError("a latent spec needs scale: a model's is that of its expanded heads, not head_dim ** -0.5")
+    if scale not in (None, head_dim**-0.5):
+        raise ValueError(
+            f"scale ({scale}) is the default of a spec with another head_dim: pass scale=None for the default "
+            f"of {head_dim}, or float(scale) to keep it"
+        )
+    return _DefaultScale(head_dim**-0.5)
+
+
+def _check_summary(window: int | None, chunk: int | None, latent: bool) -> None:
+    for name, size in (("window", window), ("chunk", chunk)):
+        if size is not None:
+            raise ValueError(
+                f"summary cannot be combined with {name} ({size}): the {name} already bounds what is read, "
+                "and hides the first block, which summary decode always attends"
+            )
+    if latent:
+        raise ValueError("summary cannot be combined with latent=True: for sparse latent attention, pass picked=")
 
 
 def _storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, kv_format: str | None) -> torch.dtype:

@@ -5,18 +5,16 @@ given the same numbers. Layers may share memory with one another, as those of a 
 """
 
 from itertools import combinations
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
+from kvattn.cache.layer import Layer
 from kvattn.common import overlap
 
-if TYPE_CHECKING:
-    from kvattn.cache.paged import Layer
 
-
-def check_write(layer: "Layer", k: torch.Tensor, v: torch.Tensor, rotated: int = 0) -> None:
-    """`rotated` is how many leading channels of `k` change on their way in."""
+def check_write(layer: Layer, k: Any, v: Any, rotated: int = 0) -> None:
+    """`rotated` is how many leading channels of `k` change on their way in. A latent layer needs neither."""
     assert layer.memo is not None
     if (clashes := layer.memo.get("clashes")) is None:
         clashes = layer.memo["clashes"] = _clashes(layer)
@@ -27,7 +25,7 @@ def check_write(layer: "Layer", k: torch.Tensor, v: torch.Tensor, rotated: int =
         )
 
 
-def _clashes(layer: "Layer") -> list[str]:
+def _clashes(layer: Layer) -> list[str]:
     named = {**layer.tensors, "summaries": layer.summaries}
     held = {name: tensor for name, tensor in named.items() if tensor is not None}
     clashes = [
@@ -36,7 +34,7 @@ def _clashes(layer: "Layer") -> list[str]:
     return clashes + [f"{a} and {b}" for a, b in combinations(held, 2) if overlap.between(held[a], held[b])]
 
 
-def _agree(layer: "Layer", k: torch.Tensor, v: torch.Tensor, rotated: int) -> bool:
+def _agree(layer: Layer, k: torch.Tensor, v: torch.Tensor, rotated: int) -> bool:
     keys, values = layer.keys, layer.values
     shift = (values.data_ptr() - keys.data_ptr()) // keys.itemsize  # the channel of a key at which its value begins
     low, high = max(shift, 0), min(keys.shape[3], shift + values.shape[3])
@@ -45,10 +43,10 @@ def _agree(layer: "Layer", k: torch.Tensor, v: torch.Tensor, rotated: int) -> bo
     width = max(keys.shape[3], shift + values.shape[3]) - min(shift, 0)
     both = (values if shift < 0 else keys).as_strided((*keys.shape[:3], width), keys.stride())
     shared = k[..., low:high], v[..., low - shift : high - shift]
-    return not overlap.within(both) and _same(*shared) and _same(layer.k_scale, layer.v_scale)
+    return not overlap.within(both) and same(*shared) and same(layer.k_scale, layer.v_scale)
 
 
-def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+def same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     """Unless they are one view, this waits for the device, which a CUDA graph cannot."""
     if a is None or b is None:
         return a is b

@@ -2,56 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kvattn import formats
-from kvattn.cache import moves, pickling, transfer
+from kvattn.cache import aliasing, moves, pickling, transfer
+from kvattn.cache.layer import Layer  # version 0.1's pickles look for it here
 from kvattn.common import checks
 from kvattn.common.handles import Handled
 from kvattn.formats.base import as_bits
 from kvattn.spec import AttentionSpec
-
-
-class Layer(NamedTuple):
-    """One layer's storage. An fp8 cache may be typed uint8, and a missing scale is 1.
-
-    In a compact format, `keys` and `values` are one tensor: uint8 `[pages, page_size, kv_heads, row_bytes]`.
-    """
-
-    keys: torch.Tensor  # [pages, page_size, kv_heads, head_dim]
-    values: torch.Tensor  # [pages, page_size, kv_heads, value_dim]
-    k_scale: torch.Tensor | None  # float32: one value, or one per KV head
-    v_scale: torch.Tensor | None
-    aligned: bool  # every row of keys, values and summaries starts on a 16-byte boundary
-    summaries: torch.Tensor | None = None  # uint8 [pages, bytes]: see `summaries.py`
-    memo: dict[str, Any] | None = None  # for what is worked out from the above, such as a provider's views
-    compact: bool = False
-
-    @classmethod
-    def of(
-        cls,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        k_scale: torch.Tensor | None = None,
-        v_scale: torch.Tensor | None = None,
-        summaries: torch.Tensor | None = None,
-        *,
-        compact: bool = False,
-    ) -> "Layer":
-        aligned = all(checks.is_aligned(pages) for pages in (keys, values, summaries) if pages is not None)
-        return cls(keys, values, k_scale, v_scale, aligned, summaries, {}, compact)
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Those that hold tokens, each once, in the order of `Format.widths`."""
-        return {"rows": self.keys} if self.compact else {"keys": self.keys, "values": self.values}
-
-    def scales(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """As columns, which broadcast to `[..., kv_heads, dim]`."""
-        k_scale, v_scale = (None if scale is None else scale.reshape(-1, 1) for scale in (self.k_scale, self.v_scale))
-        return k_scale, v_scale
 
 
 class PagedKVCache(Handled):
@@ -86,6 +47,8 @@ class PagedKVCache(Handled):
         axis dense. An fp8 cache may be typed uint8. Its scales are float32 tensors on the same device,
         with one value or one per KV head; changes made to them in place are seen.
 
+        For a latent spec, each layer's values are the view `keys[..., :value_dim]`, and `k_scales` serves both.
+
         Summaries are uint8 `[pages, spec.summary_bytes(page_size)]`, with any page stride and any contents.
 
         A layer whose tensors overlap can be read. A write that would overwrite part of itself is refused.
@@ -102,7 +65,7 @@ class PagedKVCache(Handled):
     ) -> "PagedKVCache":
         """As `wrap`, for uint8 `[pages, page_size, kv_heads, spec.row_bytes]` in any format, with a dense last axis.
 
-        A row of floats or of fp8 is the key and then the value, and fp8's scales are 1.
+        A row of floats or of fp8 is the key and then, unless it is latent, the value. fp8's scales are 1.
         """
         checks.instance("spec", spec, AttentionSpec)
         given = _by_layer({"rows": rows, "summaries": summaries})
@@ -113,10 +76,11 @@ class PagedKVCache(Handled):
         for index, (own, summary) in enumerate(given):
             _check_pages(name := f"rows[{index}]", own, rows[0].shape, torch.uint8, rows[0].device)
             _check_summaries(index, summary, given[0][1], own)
-            if math.gcd(own.data_ptr(), own.storage_offset(), *own.stride()[:-1]) % spec.kv_dtype.itemsize:
-                raise ValueError(f"{name} must have rows that start on whole {spec.kv_dtype}, got {own.stride()}")
+            if math.gcd(own.data_ptr(), own.storage_offset(), *own.stride()[:-1]) % spec._format.alignment:
+                unit = torch.float32 if spec.kv_format else spec.kv_dtype
+                raise ValueError(f"{name} must have rows that start on whole {unit}, got {own.stride()}")
             tensors = own.view(spec.kv_dtype).split(list(spec._format.widths), -1)
-            layers.append(Layer.of(tensors[0], tensors[-1], summaries=summary, compact=spec.kv_format is not None))
+            layers.append(Layer.made_for(spec, tensors, summaries=summary))
         cache = cls(layers, _compact(spec))
         cache._kv_dtype = spec.kv_dtype
         return cache
@@ -167,6 +131,8 @@ class PagedKVCache(Handled):
             self._read_scale("k_scale", k_scale, stored.k_scale),
             self._read_scale("v_scale", v_scale, stored.v_scale),
         ]
+        if stored.latent and (updates[0][1].cpu() != updates[1][1].cpu()).any():
+            raise ValueError(f"a latent cache has one scale for keys and values, got {k_scale} and {v_scale}")
         for target, scale in updates:
             target.copy_(scale if scale.numel() > 1 else scale.reshape(()))
 
@@ -214,13 +180,21 @@ class PagedKVCache(Handled):
         self._layers = list(layers)
         keys, values, summaries = layers[0].keys, layers[0].values, layers[0].summaries
         summary_bytes = None if summaries is None else summaries.shape[1]
-        self._form = (*keys.shape, values.shape[3], keys.dtype, keys.device, summary_bytes, self._compact)
+        self._form = (
+            *keys.shape,
+            values.shape[3],
+            keys.dtype,
+            keys.device,
+            summary_bytes,
+            self._compact,
+            layers[0].latent,
+        )
 
     @property
     def _format(self) -> formats.Format:
         keys, values = self._layers[0][:2]
         name, head_dim, value_dim = self._compact or (None, keys.shape[3], values.shape[3])
-        return formats.find(name, self._kv_dtype or keys.dtype, head_dim, value_dim)
+        return formats.find(name, self._kv_dtype or keys.dtype, head_dim, value_dim, self._layers[0].latent)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the memos: pickle would give the views in them storage of their own."""
@@ -275,7 +249,8 @@ def allocate(
     def layer() -> Layer:
         shape = (num_pages, page_size, spec.num_kv_heads)
         tensors = [torch.zeros(*shape, width, dtype=spec.kv_dtype, device=device) for width in spec._format.widths]
-        return Layer.of(tensors[0], tensors[-1], scale(), scale(), compact=spec.kv_format is not None)
+        k_scale = scale()
+        return Layer.made_for(spec, tensors, k_scale=k_scale, v_scale=k_scale if spec.latent else scale())
 
     return holding(spec, [layer() for _ in range(num_layers)])
 
@@ -290,6 +265,8 @@ def holding(spec: AttentionSpec, layers: Sequence[Layer]) -> PagedKVCache:
 
 def learn(cache: PagedKVCache, spec: AttentionSpec) -> None:
     """Note how a spec that fits the cache reads its bytes, for the calls that move tokens with no backend at hand."""
+    if spec.latent and not cache._layers[0].latent:
+        cache._hold([_as_latent(index, layer) for index, layer in enumerate(cache._layers)])
     cache._kv_dtype = spec.kv_dtype
     if spec.summary and cache._layers[0].summaries is not None:
         cache._block_size = spec.summary.block_size
@@ -313,13 +290,25 @@ def check_fits(cache: PagedKVCache, spec: AttentionSpec, page_size: int, device:
         )
         raise ValueError(f"cache must have {wanted}, as the spec does, got {got}: see PagedKVCache.wrap_rows")
     dtypes = (spec.kv_dtype, torch.uint8) if spec.kv_dtype in checks.FP8 else (spec.kv_dtype,)
-    names = ["the cache's rows"] if spec.kv_format else ["cache.key(0)", "cache.value(0)"]
-    for name, pages, width in zip(names, cache._layer(0).tensors.values(), spec._format.widths, strict=True):
+    layer = cache._layer(0)
+    if layer.latent and not spec.latent:
+        raise ValueError("cache holds latent keys, so it needs a spec with latent=True")
+    views = [("cache.key(0)", layer.keys, spec.head_dim), ("cache.value(0)", layer.values, spec.value_dim)]
+    for name, pages, width in [("the cache's rows", layer.keys, spec.row_bytes)] if spec.kv_format else views:
         checks.tensor(name, pages, ("pages", page_size, spec.num_kv_heads, width), dtypes, device)
     if spec.summary:
         checks.integer("the number of blocks in the cache", cache.num_pages * page_size // spec.summary.block_size)
         if (summaries := cache._layers[0].summaries) is not None:
             checks.tensor("summaries[0]", summaries, ("pages", spec.summary_bytes(page_size)), (torch.uint8,), device)
+
+
+def _as_latent(index: int, layer: Layer) -> Layer:
+    keys, values = layer.keys, layer.values
+    if (keys.data_ptr(), keys.stride()) != (values.data_ptr(), values.stride()):
+        raise ValueError(f"for a latent spec, values[{index}] must be the view keys[{index}][..., :value_dim]")
+    if layer.v_scale is not None and not aliasing.same(layer.k_scale, layer.v_scale):
+        raise ValueError(f"a latent cache has one scale for keys and values: v_scales[{index}] differs from k_scales'")
+    return layer._replace(v_scale=layer.k_scale, memo={}, latent=True)
 
 
 def _compact(spec: AttentionSpec) -> tuple[str, int, int] | None:

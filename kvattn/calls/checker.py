@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 
 from kvattn.cache import aliasing, paged
-from kvattn.cache.paged import Layer, PagedKVCache
-from kvattn.calls.arguments import Arguments
+from kvattn.cache.layer import Layer
+from kvattn.cache.paged import PagedKVCache
+from kvattn.calls import lists
+from kvattn.calls.arguments import Arguments, Ragged
 from kvattn.common import checks, overlap
-from kvattn.planning import arrays
+from kvattn.common.slabs import Heads
 from kvattn.planning.arrays import Array
 from kvattn.planning.plan import Maker, Plan
 from kvattn.planning.step import DERIVED, Step, pages_for_slots, read_tokens
@@ -34,24 +35,47 @@ class Checker:
 
     def call(self, given: Arguments) -> Call[Any]:
         """Check all but the cache's form, and allocate the results."""
-        layer, q, kv, plan, cache, sinks, slopes, out, return_lse, selected, return_selection = given
-        spec = self._spec
-        stored = self.layer(cache, layer) if selected is None else cache._layer(layer)
-        tokens = checks.token_rows("q", q, None, spec.num_q_heads, spec.head_dim, spec.dtype, self._device)
-        if kv is not None:
-            self.kv(stored, *kv, tokens)
-        step = self.step(plan, cache, "q", tokens, kv is not None)
+        plan, cache, selected, picked = given.plan, given.cache, given.selected, given.picked
+        stored = self.layer(cache, given.layer) if selected is None else cache._layer(given.layer)
+        tokens = self._heads("q", given.q, None, self._spec.num_q_heads)
+        if given.kv is not None:
+            self.kv(stored, *given.kv, tokens)
+        step = self.step(plan, cache, "q", tokens, given.kv is not None)
+        call = self._call(given, step, stored, tokens, given.return_selection)
+        if selected is not None:
+            call.selected = lists.selected(selected, plan)
+        if picked is not None:
+            call.picked = lists.picked(picked, plan, tokens)
+        if given.return_selection:
+            call.report = self._empty_selection(plan, tokens)
+        return call
+
+    def ragged(self, given: Ragged) -> Call[Any]:
+        """As `call`, for a backend of unpaged keys."""
+        spec, plan = self._spec, given.plan
+        tokens = self._heads("q", given.q, None, spec.num_q_heads)
+        keys = self._heads("k", given.k, None, spec.num_kv_heads)
+        checks.token_rows("v", given.v, keys, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
+        self.plan("plan", plan)
+        step = plan._step
+        if step.lengths is not None:
+            _check_rows("q", tokens, step.lengths.query_start.item(-1))
+        _check_rows("k", keys, step.pages_needed)
+        return self._call(given, step, Layer.unpaged(given.k.detach(), given.v.detach()), tokens, False)
+
+    def _call(self, given: Arguments | Ragged, step: Step, stored: Layer, tokens: int, needs_lse: bool) -> Call[Any]:
+        spec, q, out, lse = self._spec, given.q, given.out, None
+        like = q if isinstance(q, Tensor) else q[0]
         if out is None:
-            out = q.new_empty(tokens, spec.num_q_heads, spec.value_dim)
+            out = like.new_empty(tokens, spec.num_q_heads, spec.value_dim)
         else:
-            self._out(out, q, stored)
-        checks.instance("return_lse", return_lse, bool)
-        lse = q.new_empty(tokens, spec.num_q_heads, dtype=torch.float32) if return_lse or return_selection else None
-        sinks = None if sinks is None else self._per_head("sinks", sinks, checks.FLOATS)
-        slopes = None if slopes is None else self._slopes(slopes)
-        selected = None if selected is None else self._selected(selected, plan)
-        report = self._empty_selection(plan, tokens) if return_selection else None
-        return Call(step, plan._work, stored, self._scale, q, out, lse, sinks, slopes, selected, report)
+            self._out(out, (q,) if like is q else q, stored)
+        checks.instance("return_lse", given.return_lse, bool)
+        if given.return_lse or needs_lse:
+            lse = like.new_empty(tokens, spec.num_q_heads, dtype=torch.float32)
+        sinks = None if given.sinks is None else self._per_head("sinks", given.sinks, checks.FLOATS)
+        slopes = None if given.slopes is None else self._slopes(given.slopes)
+        return Call(step, given.plan._work, stored, self._scale, q, out, lse, sinks, slopes)
 
     def cache(self, cache: PagedKVCache) -> None:
         """An engine's caches are alike, so the last one that fitted answers for any other of its form."""
@@ -70,23 +94,38 @@ class Checker:
             )
         return stored
 
-    def kv(self, stored: Layer, k: Tensor, v: Tensor, tokens: int | None) -> int:
+    def kv(self, stored: Layer, k: Heads, v: Tensor | None, tokens: int | None) -> int:
         """Returns the number of rows, which may be any if `tokens` is None."""
         spec = self._spec
-        tokens = checks.token_rows("k", k, tokens, spec.num_kv_heads, spec.head_dim, spec.dtype, self._device)
-        checks.token_rows("v", v, tokens, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
+        tokens = self._heads("k", k, tokens, spec.num_kv_heads)
+        if not spec.latent:
+            checks.token_rows("v", v, tokens, spec.num_kv_heads, spec.value_dim, spec.dtype, self._device)
+        elif v is not None:
+            raise ValueError("v must be None for a latent spec, whose values are the first channels of k")
         aliasing.check_write(stored, k, v, self._rotated)
         return tokens
 
-    def _out(self, out: Tensor, q: Tensor, stored: Layer) -> None:
+    def _heads(self, name: str, heads: Heads, tokens: int | None, count: int) -> int:
+        """Queries or keys. Returns their number of rows."""
         spec = self._spec
+        if not (spec.latent and isinstance(heads, (tuple, list))):
+            return checks.token_rows(name, heads, tokens, count, spec.head_dim, spec.dtype, self._device)
+        if len(heads) != 2:
+            raise ValueError(f"{name} must be a tensor or a pair of them, got {len(heads)}")
+        tokens = checks.token_rows(f"{name}[0]", heads[0], tokens, count, spec.value_dim, spec.dtype, self._device)
+        tail = spec.head_dim - spec.value_dim
+        return checks.token_rows(f"{name}[1]", heads[1], tokens, count, tail, spec.dtype, self._device)
+
+    def _out(self, out: Tensor, queries: Any, stored: Layer) -> None:
+        spec, q = self._spec, queries[0]
         checks.token_rows("out", out, q.shape[0], spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
         checks.writable("out", out)
         storage = out.untyped_storage()  # every layer's call comes here, so only a likely overlap is looked into
-        for read in (q, stored.keys, stored.values):
+        for read in (*queries, stored.keys, stored.values):
             likely = read.untyped_storage() is storage or (read is q and q.data_ptr() == out.data_ptr())
             if likely and overlap.between(out, read):
-                name = "q" if read is q else "the cache"
+                keys = "k or v" if self._page_size == checks.UNPAGED else "the cache"
+                name = keys if read is stored.keys or read is stored.values else "q"
                 raise ValueError(f"out must not share memory with {name}, which may be read after out is first written")
 
     def _slopes(self, slopes: Tensor) -> Tensor:
@@ -99,6 +138,9 @@ class Checker:
     def plan(self, name: str, plan: Plan) -> None:
         checks.instance(name, plan, Plan)
         if plan._maker is not self._maker and plan._maker != self._maker:
+            if (unpaged := plan._maker.page_size == checks.UNPAGED) != (self._page_size == checks.UNPAGED):
+                serves = "no block_table, so it serves only" if unpaged else "a block_table, so it does not serve"
+                raise ValueError(f"{name} was planned with {serves} attend_ragged")
             raise ValueError(f"{name} must come from a backend like this one, {self._maker}, got {plan._maker}")
 
     def step(self, plan: Plan, cache: PagedKVCache, name: str, rows: int, writes: bool) -> Step:
@@ -107,8 +149,7 @@ class Checker:
         step = plan._step
         self.pages(step.pages_needed, cache)
         if (lengths := step.lengths) is not None:
-            if rows < (tokens := lengths.query_start.item(-1)):
-                raise ValueError(f"{name} must have the plan's {tokens} rows or more, got {rows}")
+            _check_rows(name, rows, lengths.query_start.item(-1))
             if writes and step.slot_count == DERIVED and (request := lengths.overfull) is not None:
                 raise ValueError(
                     f"kv_lens[{request}] must count the request's {lengths.q_lens[request]} new tokens, "
@@ -130,28 +171,6 @@ class Checker:
         self.pages(pages_for_slots(slots, self._page_size), cache)
         return slots, places
 
-    def _selected(self, selected: object, plan: Plan) -> Tensor:
-        """The caller's own blocks, as int32 `[requests, 1 or kv_heads, count]`. A static plan allows spare rows."""
-        spec, step = self._spec, plan._step
-        assert spec.summary is not None
-        blocks = arrays.read("selected", selected, ["requests", "1 or kv_heads", "count"], self._device)
-        requests = len(step.kv_lens)
-        rows, heads, _ = blocks.shape
-        if rows < requests or (plan._buffers is None and rows > requests) or heads not in (1, spec.num_kv_heads):
-            raise ValueError(
-                f"selected must have shape [{requests}, 1 or {spec.num_kv_heads}, count], got {list(blocks.shape)}"
-            )
-        if blocks.host is not None:
-            ends = checks.MAX_CONTEXT if step.lengths is None else -(-step.lengths.kv_lens // spec.summary.block_size)
-            given, ends = blocks.host[:requests], np.broadcast_to(ends, requests)
-            if (outside := (given < -1) | (given >= ends[:, None, None])).any():
-                request = int(np.argwhere(outside)[0, 0])
-                raise ValueError(
-                    f"selected[{request}] must hold -1 or blocks of its request, which are below {ends[request]}, "
-                    f"got {given[outside][0]}"
-                )
-        return blocks.on(self._device, torch.int32)
-
     def pages(self, needed: int, cache: PagedKVCache) -> None:
         if needed > cache.num_pages:
             raise ValueError(
@@ -172,3 +191,8 @@ class Checker:
         """As providers take them: in one of `dtypes`."""
         checks.tensor(name, values, (self._spec.num_q_heads,), _ANY_FLOAT, self._device)
         return (values if values.dtype in dtypes else values.float()).detach().contiguous()
+
+
+def _check_rows(name: str, rows: int, needed: int) -> None:
+    if rows < needed:
+        raise ValueError(f"{name} must have the plan's {needed} rows or more, got {rows}")

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvattn.calls.arguments import Arguments
+from kvattn.calls.arguments import Arguments, Ragged
 from kvattn.common import checks
 from kvattn.common.handles import Handled, resolve
+from kvattn.common.slabs import Heads
 from kvattn.metadata import Vector
 
 
@@ -21,26 +22,48 @@ def _attend(
     cache: Tensor,
     plan: Tensor,
     layer: int,
-    q: Tensor,
-    k: Tensor | None,
+    q: list[Tensor],
+    k: list[Tensor],
     v: Tensor | None,
     sinks: Tensor | None,
     slopes: Tensor | None,
     selected: Tensor | None,
+    picked: Tensor | None,
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
-    kv: Any = None if k is None and v is None else (k, v)
+    kv = (_heads(k), v) if k else None
     checked = resolve(backend)._cache_for(resolve(cache))  # tracing could not check it
-    given = Arguments(layer, q, kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected)
+    given = Arguments(
+        layer, _heads(q), kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected, False, picked
+    )
     result = resolve(backend)._run(given)
-    return result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
+    return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
 
 
-@_attend.register_fake
+@torch.library.custom_op("kvattn::attend_ragged", mutates_args=("out",))
+def _attend_ragged(
+    backend: Tensor,
+    plan: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    out: Tensor,
+    return_lse: bool,
+) -> Tensor:
+    result = resolve(backend)._run_ragged(Ragged(q, k, v, resolve(plan), sinks, slopes, out, return_lse))
+    return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
+
+
 def _lse_shape(*arguments: Any) -> Tensor:
     *_, out, return_lse = arguments
     return out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
+
+
+_attend.register_fake(_lse_shape)
+_attend_ragged.register_fake(_lse_shape)
 
 
 @torch.library.custom_op("kvattn::write", mutates_args=("cache",))
@@ -49,26 +72,34 @@ def _write(
     cache: Tensor,
     plan: Tensor | None,
     layer: int,
-    k: Tensor,
-    v: Tensor,
+    k: list[Tensor],
+    v: Tensor | None,
     slots: Tensor | None,
     positions: Tensor | None,
 ) -> None:
-    resolve(backend).write(layer, k, v, resolve(plan), slot_mapping=slots, positions=positions, cache=resolve(cache))
+    places = {"slot_mapping": slots, "positions": positions}
+    resolve(backend).write(layer, _heads(k), v, resolve(plan), cache=resolve(cache), **places)
 
 
 def attend(backend: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
     if given.return_selection:
         raise ValueError("return_selection cannot be compiled: call summary_decode outside torch.compile for it")
-    q, kv, out = given.q, given.kv, given.out
-    selected = None if given.selected is None else torch.as_tensor(given.selected)
+    q, (k, v), out = _listed("q", given.q), given.kv or (None, None), given.out
+    lists = [None if ids is None else torch.as_tensor(ids) for ids in (given.selected, given.picked)]
+    if out is None:
+        out = q[0].new_empty(*q[0].shape[:2], backend.spec.value_dim)
+    inputs = q, _listed("k", k) if given.kv else [], *_detached(v, given.sinks, given.slopes)
+    handles = backend._handle, given.cache._handle, given.plan._handle
+    lse = _attend(*handles, given.layer, *inputs, *lists, out, given.return_lse)
+    return (out, lse) if given.return_lse else out
+
+
+def attend_ragged(backend: Any, given: Ragged) -> Tensor | tuple[Tensor, Tensor]:
+    q, out = given.q, given.out
     if out is None:
         out = q.new_empty(*q.shape[:2], backend.spec.value_dim)
-    if kv is not None:  # to the operator, no k and v means that there is nothing to write
-        checks.instance("k", kv[0], Tensor)
-    inputs = [None if x is None else x.detach() for x in (q, *(kv or (None, None)), given.sinks, given.slopes)]
-    handles = backend._handle, given.cache._handle, given.plan._handle
-    lse = _attend(*handles, given.layer, *inputs, selected, out, given.return_lse)
+    inputs = _detached(q, given.k, given.v, given.sinks, given.slopes)
+    lse = _attend_ragged(backend._handle, given.plan._handle, *inputs, out, given.return_lse)
     return (out, lse) if given.return_lse else out
 
 
@@ -76,12 +107,28 @@ def write(
     backend: Handled,
     cache: Handled,
     layer: int,
-    k: Tensor,
-    v: Tensor,
+    k: Heads,
+    v: Tensor | None,
     plan: Handled | None,
     slots: Vector | None,
     positions: Vector | None,
 ) -> None:
     arrays = [None if array is None else torch.as_tensor(array) for array in (slots, positions)]
     planned = None if plan is None else plan._handle
-    _write(backend._handle, cache._handle, planned, layer, k.detach(), v.detach(), *arrays)
+    _write(backend._handle, cache._handle, planned, layer, _listed("k", k), *_detached(v), *arrays)
+
+
+def _listed(name: str, heads: Any) -> list[Tensor]:
+    """One tensor, or a latent pair. `_heads` undoes this."""
+    tensors = heads if isinstance(heads, (tuple, list)) and len(heads) > 1 else [heads]
+    for tensor in tensors:
+        checks.instance(name, tensor, Tensor)
+    return _detached(*tensors)
+
+
+def _heads(tensors: Any) -> Heads:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _detached(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.detach() for tensor in tensors]

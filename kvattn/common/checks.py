@@ -3,17 +3,21 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 MAX_HEAD_DIM = 512
+MAX_TAIL = 64  # the channels of a latent key that are not its value
 MAX_HEADS = 1024
 MAX_REQUESTS = 1 << 15
 MAX_TOKENS = 1 << 24  # new tokens in one step
+MAX_SPANS = 1 << 24  # in one step
+MAX_PICKED = 1 << 20  # keys for one token
 MAX_CONTEXT = 1 << 28  # a sum of a few positions then fits the kernels' 32-bit counters
 MAX_PAGES = (1 << 31) - 1
 # The page size of keys that are not paged. They come as `[tokens, 1, heads, dim]`, with the first two strides equal,
-# and a request's one "page" is the token at which its keys begin. No backend takes this size, only `kvattn.ops`.
+# and a request's one "page" is the token at which its keys begin. No caller can ask for this size.
 UNPAGED = 2 * MAX_CONTEXT
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -80,7 +84,7 @@ def tensor(
 
 
 def token_rows(
-    name: str, value: torch.Tensor, tokens: int | None, heads: int, dim: int, dtype: torch.dtype, device: torch.device
+    name: str, value: Any, tokens: int | None, heads: int, dim: int, dtype: torch.dtype, device: torch.device
 ) -> int:
     """Check `[tokens, heads, dim]` with a dense last axis, and return its tokens. Every layer's call comes here."""
     if isinstance(value, torch.Tensor) and value.dtype is dtype and value.device == device:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,10 +27,17 @@ class Format(ABC):
     head_dim: int
     value_dim: int
 
+    latent: ClassVar[bool] = False  # a value is the first channels of its key, and `encode` does not read `v`
+
+    @property
+    def alignment(self) -> int:
+        """The bytes of which a row's address must be a multiple."""
+        return self.dtype.itemsize
+
     @property
     @abstractmethod
     def widths(self) -> tuple[int, ...]:
-        """The last axis of each tensor that a layer has: keys and values, or rows that hold both."""
+        """The last axis of each tensor that a layer has: keys and values, or one that holds both."""
 
     @property
     def row_bytes(self) -> int:

@@ -164,25 +164,10 @@ class Attention:
         if not len(q):
             return q, layer
         if batch.page_start is None:
-            layer = unpaged(*unrotated.unpaged(layer, batch.pages, turns, q.dtype))
+            layer = Layer.unpaged(*unrotated.unpaged(layer, batch.pages, turns, q.dtype))
         else:
             layer = unrotated.paged(layer, batch.pages, batch.page_start, turns, q.dtype)
         return unrotated.queries(q, batch.query_start, batch.kv_lens, turns), layer
-
-
-def unpaged(k: Tensor, v: Tensor) -> Layer:
-    """`[tokens, heads, dim]` keys and values in the form that `checks.UNPAGED` describes."""
-    return Layer.of(as_pages(k), as_pages(v))
-
-
-def as_pages(x: Tensor) -> Tensor:
-    """One half of `unpaged`."""
-    if not x.shape[0]:
-        x = x.new_empty(1, *x.shape[1:])  # never read, but TMA cannot describe an empty tensor
-    elif 0 in x.stride():
-        x = x.clone(memory_format=torch.contiguous_format)
-    (tokens, heads, dim), strides = x.shape, x.stride()
-    return x.as_strided((tokens, 1, heads, dim), (strides[0], *strides))
 
 
 def read_unpaged(k: Tensor, v: Tensor, kv_layout: str) -> tuple[Tensor, Tensor]:

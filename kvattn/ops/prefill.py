@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from kvattn.cache.layer import Layer
 from kvattn.common import checks
 from kvattn.ops import arguments, attention, masks, route
 from kvattn.ops.attention import LOG2_E, Attention, Conventions, Form, Requests
@@ -66,7 +67,7 @@ def single_prefill_with_kv_cache(
     planned = Attention(Form(*heads, q.shape[2], v.shape[2], dtypes, checks.UNPAGED), rules, q.device)
     out = q.new_empty(*q.shape[:2], v.shape[2], dtype=dtypes.out)
     planned.plan(batch)
-    lse = planned.attend(q, attention.unpaged(k, v), out, scale, gain, lse=bool(return_lse), head_scales=head_scales)
+    lse = planned.attend(q, Layer.unpaged(k, v), out, scale, gain, lse=bool(return_lse), head_scales=head_scales)
     return out if lse is None else (out, lse.mul_(LOG2_E))
 
 

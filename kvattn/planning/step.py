@@ -11,6 +11,7 @@ from kvattn.common import checks
 from kvattn.metadata import AttentionMetadata
 from kvattn.planning import arrays, tables, trees
 from kvattn.planning.arrays import Array
+from kvattn.planning.spans import Spans
 from kvattn.spec import AttentionSpec
 
 UNBOUNDED = 2 * checks.MAX_CONTEXT  # further than any key can be from any row
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     tokens: int
     kv_len: int
     query_len: int
+    spans: int = 0  # for each request
 
 
 class Lengths(NamedTuple):
@@ -45,7 +47,10 @@ class Lengths(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """One step as the providers see it. The row at position `p` sees keys `p - left` to `p + right`."""
+    """One step as the providers see it. The row at position `p` sees keys `p - left` to `p + right`.
+
+    Spans extend that to the right, and a chunk narrows it on both sides.
+    """
 
     query_start: torch.Tensor  # int32 [requests + 1]
     kv_lens: torch.Tensor  # int32 [requests]
@@ -73,6 +78,8 @@ class Step:
     parent_count: int = DERIVED
     q_lens: NDArray[np.int64] | None = None  # if the host could read `query_start`, though perhaps not `kv_lens`
     host_table: tables.Table | None = None  # if the host could read it; read only while planning
+    chunk: int | None = None
+    spans: torch.Tensor | None = None  # as `spans.py` lists them
 
     @property
     def max_tokens(self) -> int:
@@ -86,12 +93,13 @@ def make_step(
     metadata: AttentionMetadata, spec: AttentionSpec, page_size: int, device: torch.device, limits: Limits | None
 ) -> Step:
     """Check everything that the host can see, then upload. Never waits for the device."""
-    checks.instance("metadata", metadata, AttentionMetadata)
     kv_lens = arrays.read("kv_lens", metadata.kv_lens, ["requests"], device)
     most_requests = limits.requests if limits else checks.MAX_REQUESTS
     requests = checks.integer("the number of requests", kv_lens.shape[0], 0, most_requests)
     query_start = arrays.read("query_start", metadata.query_start, [requests + 1], device)
-    table = tables.Table.read(metadata.block_table, requests, device)
+    if unpaged := page_size == checks.UNPAGED:
+        _check_unpaged(metadata, spec)
+    table = tables.Table.unpaged(kv_lens) if unpaged else tables.Table.read(metadata.block_table, requests, device)
     slots, positions = read_tokens(metadata.slot_mapping, metadata.positions, spec, device)
     mask = None
     if metadata.mask is not None:
@@ -102,6 +110,7 @@ def make_step(
     causal = spec.causal if metadata.causal is None else metadata.causal
     checks.instance("causal", causal, bool)
     parents = None if metadata.parents is None else _read_parents(metadata.parents, mask, causal, device)
+    spans = None if metadata.spans is None else _read_spans(metadata, requests, limits, device)
 
     max_query_len = limits.query_len if limits else checks.MAX_TOKENS
     max_kv_len = limits.kv_len if limits else checks.MAX_CONTEXT
@@ -109,7 +118,7 @@ def make_step(
         max_query_len = min(max_query_len, checks.integer("max_query_len", metadata.max_query_len, 0))
     if metadata.max_kv_len is not None:
         max_kv_len = min(max_kv_len, checks.integer("max_kv_len", metadata.max_kv_len, 0))
-    left = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
+    left = min(spec.window or UNBOUNDED + 1, spec.chunk or UNBOUNDED + 1, UNBOUNDED + 1) - 1
 
     q_lens: NDArray[Any] | None = None
     lengths, pages_needed = None, pages_for_slots(slots, page_size)
@@ -126,8 +135,13 @@ def make_step(
         if spec.rotary and positions is None and parents is None:
             bounds["rotary.max_positions"] = spec.rotary.max_positions
         _check_range("kv_lens", kv_lens.host, bounds)
-    if lengths and table.ids.host is not None:
-        pages_needed = max(pages_needed, table.pages_in_use(lengths.q_lens, lengths.kv_lens, left, page_size))
+    if lengths and unpaged:
+        pages_needed = int(lengths.kv_lens.sum())
+    elif lengths and table.ids.host is not None:
+        new, behind = lengths.q_lens, left
+        if spec.chunk:  # what each request's first row sees before itself counts as new
+            new, behind = new + (new > 0) * np.minimum((lengths.kv_lens - new) % spec.chunk, left), 0
+        pages_needed = max(pages_needed, table.pages_in_use(new, lengths.kv_lens, behind, page_size))
     tree = None
     if parents:
         longest = arrays.extent(lengths.q_lens)[1] if lengths else max_query_len
@@ -149,6 +163,7 @@ def make_step(
         (force_dense if spec.summary else None, torch.bool),
         (tree, torch.int32),
         (table.rows, torch.int32),
+        (spans and spans.listed(query_start, kv_lens, device), torch.int32),
     )
     if (row_bounds := tensors[8]) is not None and lengths is None:
         tensors[1] = tables.within_rows(tensors[1], row_bounds, page_size)
@@ -174,6 +189,8 @@ def make_step(
         host_table=None if table.ids.host is None else table,
         tree=tensors[7],
         parent_count=parents.shape[0] if parents else DERIVED,
+        chunk=spec.chunk,
+        spans=tensors[9],
     )
 
 
@@ -205,6 +222,30 @@ def _read_parents(parents: object, mask: Array | None, causal: bool, device: tor
     array = arrays.read("parents", parents, ["tokens"], device)
     checks.integer("the length of parents", array.shape[0], 0, checks.MAX_TOKENS)
     return array
+
+
+def _read_spans(
+    metadata: AttentionMetadata, requests: int, limits: Limits | None, device: torch.device
+) -> Spans | None:
+    """None if there are none."""
+    spans = Spans.read(metadata.spans, requests, device)
+    if not spans.bounds.shape[0]:
+        return None
+    if metadata.mask is not None or metadata.parents is not None:
+        raise ValueError("spans cannot be combined with mask or parents: each says which new tokens a row sees")
+    if limits and spans.most > limits.spans:
+        raise ValueError(f"spans must be at most the static plan's max_spans ({limits.spans}) each, got {spans.most}")
+    return spans
+
+
+def _check_unpaged(metadata: AttentionMetadata, spec: AttentionSpec) -> None:
+    if metadata.slot_mapping is not None:
+        raise ValueError("slot_mapping needs a block_table: a step without one stores nothing")
+    if spec.rotary and (metadata.positions is not None or metadata.parents is not None):
+        raise ValueError(
+            "positions and parents need a block_table under rotary, which turns an unpaged key by its place in its "
+            "request: rotate q and k yourself, for a spec with rotary=None"
+        )
 
 
 def _tree(parents: Array, query_start: Array, kv_lens: Array, longest: int, device: torch.device) -> list[Array]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvattn.common import checks
 from kvattn.planning import arrays
 from kvattn.planning.arrays import Array
 
@@ -28,6 +29,18 @@ class Table(NamedTuple):
             given = torch.from_numpy(arrays.padded(rows))
         ids = arrays.read("block_table", given, [requests, "pages"], device)
         return cls(ids, ids.shape[1], None)
+
+    @classmethod
+    def unpaged(cls, kv_lens: Array) -> "Table":
+        """Each request's one page is the row at which its keys begin: see `checks.UNPAGED`."""
+        shape = (kv_lens.shape[0], 1)
+        if kv_lens.host is not None:
+            lengths = kv_lens.host.astype(np.int64).clip(0, checks.MAX_CONTEXT)
+            checks.integer("the sum of kv_lens", int(lengths.sum()), 0)
+            return cls(Array((lengths.cumsum() - lengths)[:, None], None, shape), 1, None)
+        assert kv_lens.resident is not None
+        counts = kv_lens.resident.clamp(0, checks.MAX_CONTEXT)
+        return cls(Array(None, (counts.cumsum(0) - counts)[:, None], shape), 1, None)
 
     @property
     def rows(self) -> Array | None:

@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
+from kvattn.common.slabs import Heads
 from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.rotary import Turns
 from kvattn.spec import AttentionSpec
 
 Work = TypeVar("Work")
+NewKeys = tuple[Heads, torch.Tensor | None]  # k and v. Latent keys may be in two slabs, and have no v.
 
 
 class Selection(NamedTuple):
@@ -30,7 +32,7 @@ class Call(Generic[Work]):
     work: Work
     layer: Layer
     scale: float
-    q: torch.Tensor  # [tokens, q_heads, head_dim], rotated by the time that it reaches `attend`
+    q: Any  # `Heads` [tokens, q_heads, head_dim], rotated by the time that it reaches `attend`
     out: torch.Tensor  # [tokens, q_heads, value_dim]
     lse: torch.Tensor | None  # float32 [tokens, q_heads]
     sinks: torch.Tensor | None  # [q_heads], in one of `checks.FLOATS`
@@ -38,6 +40,7 @@ class Call(Generic[Work]):
     # Only for a spec with `summary`, and never both.
     selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
     report: Selection | None = None
+    picked: torch.Tensor | None = None  # int32 [at least tokens, count], never with those two
 
 
 class Provider(ABC, Generic[Work]):
@@ -48,7 +51,7 @@ class Provider(ABC, Generic[Work]):
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device) -> None:
         self.spec, self.page_size, self.device = spec, page_size, device
-        self.turns = Turns.of(spec.rotary, spec.head_dim, device) if spec.rotary else None
+        self.turns = Turns.of(spec.rotary, spec.head_dim, device, spec.latent) if spec.rotary else None
 
     @abstractmethod
     def reserve(self, limits: Limits) -> Work:
@@ -59,20 +62,11 @@ class Provider(ABC, Generic[Work]):
         """Do what is the same for every layer, in `reserved` if given."""
 
     @abstractmethod
-    def prepare(
-        self,
-        step: Step,
-        work: Work,
-        layer: Layer,
-        q: torch.Tensor | None,
-        kv: tuple[torch.Tensor, torch.Tensor] | None,
-    ) -> torch.Tensor | None:
+    def prepare(self, step: Step, work: Work, layer: Layer, q: Heads | None, kv: NewKeys | None) -> Heads | None:
         """Rotate and store the new keys and values, if given. Return `q` rotated, if given."""
 
     @abstractmethod
-    def store(
-        self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
-    ) -> None:
+    def store(self, layer: Layer, kv: NewKeys, slots: torch.Tensor, positions: torch.Tensor | None) -> None:
         """Rotate and store one token per slot, with no plan."""
 
     @abstractmethod
@@ -80,12 +74,12 @@ class Provider(ABC, Generic[Work]):
         """Fill every row of `call.out` and `call.lse`."""
 
     @abstractmethod
-    def stats(self, step: Step, work: Work) -> PlanStats:
-        """May wait for the device, as may `explain_step`."""
+    def counts(self, step: Step, work: Work) -> torch.Tensor:
+        """The fields of `PlanStats` as int64, with no wait for the device."""
 
     @abstractmethod
     def explain_step(self, step: Step, work: Work) -> list[str]:
-        """What a call runs for this step, and why."""
+        """What a call runs for this step, and why. May wait for the device."""
 
     def summarise(self, layer: Layer, slots: torch.Tensor) -> None:
         """Rebuild the summary of each block that has one of these slots. `prepare` and `store` do so themselves."""
@@ -110,8 +104,8 @@ def sharing_obstacle(spec: AttentionSpec) -> str | None:
         return "share_prefixes is False"
     if spec.batch_invariant:
         return "under batch_invariant, a request's bits may not depend on its neighbours"
-    if spec.window is not None:
-        return "a window gives each request its own first key"
+    if spec.window or spec.chunk:
+        return f"a {'window' if spec.window else 'chunk'} gives each request its own first key"
     return "summary decode picks each request's own blocks" if spec.summary else None
 
 

@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
+from kvattn.common import checks
+from kvattn.common.slabs import Heads
 from kvattn.metadata import AttentionMetadata
 from kvattn.planning.arrays import capturing
-from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import UNBOUNDED, Lengths, Limits, Step, make_step
-from kvattn.providers.base import Call, Provider
+from kvattn.providers.base import Call, NewKeys, Provider
 from kvattn.providers.torch import paging, visibility
 from kvattn.providers.torch.visibility import Reach, Rule, Viewers
 from kvattn.spec import AttentionSpec
@@ -44,8 +45,9 @@ def _lacks(spec: AttentionSpec) -> str | None:
         return f"it takes keys and values both of size 64, 128 or 256, got {spec.head_dim} and {spec.value_dim}"
     if spec.kv_format:
         return f"it does not read kv_format {spec.kv_format!r}"
-    if spec.summary:
-        return "it has no summary decode"
+    for name, used in (("summary decode", spec.summary), ("latent keys", spec.latent), ("chunks", spec.chunk)):
+        if used:
+            return f"it has no {name}"
     return "its bits depend on the batch" if spec.batch_invariant else None
 
 
@@ -89,6 +91,8 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def plan(self, step: Step, reserved: FlashInferWork | None) -> FlashInferWork:
         """FlashInfer trusts its metadata, so all of it is checked on the host, wherever it came from."""
         self._refuse_capture()
+        if step.spans is not None or self.page_size == checks.UNPAGED:
+            _refuse("it takes no spans" if step.spans is not None else "it needs a block_table")
         given = step.query_start, step.kv_lens, step.block_table[: len(step.kv_lens)]
         query_start, kv_lens, table = (x.to("cpu", copy=True) for x in given)
         rows: Any = table if step.table_rows is None else _as_lists(step.block_table, step.table_rows)
@@ -111,6 +115,8 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def check(self, call: Call[FlashInferWork]) -> None:
         layer = call.layer
         self._refuse_capture()
+        if call.picked is not None:
+            _refuse("it takes no picked keys")
         if call.slopes is not None:
             _refuse("FlashInfer's ALiBi takes no slopes but its own")
         if not layer.aligned or layer.keys.stride() != layer.values.stride() or max(layer.keys.stride()) >= 2**31:
@@ -121,13 +127,11 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def explain(self, layer: Layer | None) -> dict[str, str]:
         return super().explain(layer) | {"write": self._writer.name}
 
-    def prepare(
-        self, step: Step, work: FlashInferWork, layer: Layer, q: Tensor | None, kv: tuple[Tensor, Tensor] | None
-    ) -> Tensor | None:
+    def prepare(self, step: Step, work: FlashInferWork, layer: Layer, q: Any, kv: Any) -> Heads | None:
         _check_fits(work.checked, layer, kv[0] if kv else q)
         return self._writer.prepare(step, work.writing, layer, q, kv)
 
-    def store(self, layer: Layer, kv: tuple[Tensor, Tensor], slots: Tensor, positions: Tensor | None) -> None:
+    def store(self, layer: Layer, kv: NewKeys, slots: Tensor, positions: Tensor | None) -> None:
         self._writer.store(layer, kv, slots, positions)
 
     @torch.inference_mode()
@@ -154,9 +158,9 @@ class FlashInferProvider(Provider[FlashInferWork]):
         if call.lse is not None:
             call.lse.copy_(lse)
 
-    def stats(self, step: Step, work: FlashInferWork) -> PlanStats:
+    def counts(self, step: Step, work: FlashInferWork) -> Tensor:
         keys = sum(len(keys) for _, _, keys in work.share.requests)
-        return PlanStats(keys, keys)
+        return torch.full((2,), keys, device=self.device)
 
     def explain_step(self, step: Step, work: FlashInferWork) -> list[str]:
         requests = len(work.share.requests)

@@ -21,6 +21,11 @@ def rotation(kv_format, size):
 def parse(spec, row):
     """One row's bytes as its key and its value."""
     d, dv = spec.head_dim, spec.value_dim
+    if spec.kv_format == "fp8_ds_mla":
+        scales = struct.unpack_from("<4f", row, 512)
+        main = [_e4m3(code) * scales[channel // 128] for channel, code in enumerate(row[:512])]
+        tail = [struct.unpack("<f", b"\0\0" + row[at : at + 2])[0] for at in range(528, 656, 2)]
+        return [torch.tensor(channels, dtype=torch.float64) for channels in (main + tail, main)]
     if spec.kv_format == "int8":
         values_at = -(-d // 16) * 16
         levels = struct.unpack_from(f"{d}b", row), struct.unpack_from(f"{dv}b", row, values_at)
@@ -40,7 +45,17 @@ def parse(spec, row):
 
 def check_rounded(kv_format, got, want):
     """Keys and values that were read back are, after the rotation, within half a step of those written."""
+    if kv_format == "fp8_ds_mla":  # a scale is under twice what it must be, and e4m3's least step is 2^-9
+        least = want[1].abs().amax(-1, keepdim=True).clamp(min=448e-4) / 448 * 2**-9
+        assert ((got[1] - want[1]).abs() <= want[1].abs() / 16 + least).all()
+        torch.testing.assert_close(got[0][..., 512:], want[0][..., 512:], rtol=2**-8, atol=1e-5)
+        return
     for read, written, top in zip(got, want, TOPS[kv_format], strict=True):
         read, written = (x.double() @ rotation(kv_format, x.shape[-1]).to(x.device) for x in (read, written))
         largest = written.abs().amax(-1, keepdim=True)
         assert ((read - written).abs() <= largest * (0.5 / top + 1e-5)).all()
+
+
+def _e4m3(code):
+    exponent, fraction = code >> 3 & 15, (code & 7) / 8
+    return (-1) ** (code >> 7) * ((1 + fraction) * 2.0 ** (exponent - 7) if exponent else fraction * 2.0**-6)

@@ -104,7 +104,7 @@ class Batch:
         tokens = self.starts[-1] + padding
         self.q = self.randn(tokens, spec.num_q_heads, spec.head_dim)
         self.k = self.randn(tokens, spec.num_kv_heads, spec.head_dim)
-        self.v = self.randn(tokens, spec.num_kv_heads, spec.value_dim)
+        self.v = None if spec.latent else self.randn(tokens, spec.num_kv_heads, spec.value_dim)
         self.scales = [torch.as_tensor(scale, device=DEVICE).reshape(-1, 1) for scale in scales or (1.0, 1.0)]
         if scales:
             self.cache.set_scales(0, *scales)
@@ -113,6 +113,11 @@ class Batch:
         width = max((-(-kv_len // size) for _, kv_len in requests), default=0) + 1
         self.table = torch.full((len(requests), width), GARBAGE)
         self.first = [max(kv_len - q_len - (spec.window or 2**40) + 1, 0) for q_len, kv_len in requests]
+        if spec.chunk:
+            self.first = [
+                max(first, (kv - new) // spec.chunk * spec.chunk)
+                for first, (new, kv) in zip(self.first, requests, strict=True)
+            ]
         for row, first, (q_len, kv_len) in zip(self.table, self.first, requests, strict=True):
             columns = range(first // size, -(-kv_len // size) if q_len else 0)
             row[columns.start : columns.stop] = torch.tensor([free.pop() for _ in columns])
@@ -137,6 +142,8 @@ class Batch:
         if spec.kv_format:
             k, v = (self.randn(len(index[0]), spec.num_kv_heads, dim) for dim in (spec.head_dim, spec.value_dim))
             sizes = 2 ** self.randn(*v.shape[:2], 1).clamp(-1, 1)  # so that a step taken from another token shows
+            if spec.latent:
+                k = k * 2 ** (2 * self.randn(*k.shape[:2], 5).clamp(-1, 1) - 1).repeat_interleave(128, -1)[..., :576]
             self.pages[0][index] = spec._format.encode(k, v * sizes, None, None)[0]
             return
         for pages in self.pages:
@@ -159,6 +166,7 @@ class Batch:
             rows = self.cache.read(0, index[0] * self.backend.page_size + index[1])
         else:
             rows = [x.view(torch.uint8)[index].view(x.dtype) if x.itemsize == 1 else x[index] for x in self.pages]
+            rows = [rows[0], rows[-1][..., : self.spec.value_dim]]
         return [
             torch.nn.functional.pad(x.double() * scale, (0, 0, 0, 0, first, 0))
             for x, scale in zip(rows, self.scales, strict=True)
@@ -182,6 +190,25 @@ class Batch:
             parents += [t - 1 if deep < 0.6 else int(pick * (t + 1)) - 1 for t, (deep, pick) in enumerate(draws)]
         return parents + [0] * (len(self.q) - len(parents))
 
+    def random_spans(self):
+        """Up to three for each request. They may be empty, overlap, begin among its cached keys or pass its end."""
+        spans = []
+        for q_len, kv_len in self.requests:
+            draws = torch.rand(int(torch.randint(1, 4, (), generator=self.random)), 2, generator=self.random).tolist()
+            starts = [max(kv_len - q_len - 3 + int(at * (q_len + 3)), 0) for at, _ in draws]
+            spans.append(
+                [[start, start + int(size * (q_len + 2))] for start, (_, size) in zip(starts, draws, strict=True)]
+            )
+        return spans
+
+    def random_picks(self, count):
+        """Distinct positions in any order, some of them beyond the row or its request, and -1 among them."""
+        picks = torch.full((len(self.q), count), -1)
+        for request, (q_len, kv_len) in enumerate(self.requests):
+            order = torch.rand(q_len, max(kv_len + 2, count), generator=self.random).argsort()[:, :count]
+            picks[self.rows(request)] = order.where(torch.rand(order.shape, generator=self.random) < 0.9, -1)
+        return picks.to(DEVICE)
+
     def tree_positions(self, parents):
         if parents is None:
             return None
@@ -195,12 +222,23 @@ class Batch:
         if rotary is None:
             return x[rows].double()
         places = range(kv_len - q_len, kv_len) if positions is None else positions[rows]
-        return oracle.rotate(x[rows], places, rotary.theta, rotary.dim, rotary.interleaved)
+        return oracle.rotate(x[rows], places, rotary.theta, rotary.dim, rotary.interleaved, self.spec.latent)
 
     def rows(self, request):
         return slice(self.starts[request], self.starts[request + 1])
 
-    def expected(self, *, sinks=None, alibi_slopes=None, mask=None, causal=None, positions=None, parents=None):
+    def expected(
+        self,
+        *,
+        sinks=None,
+        alibi_slopes=None,
+        mask=None,
+        causal=None,
+        positions=None,
+        parents=None,
+        spans=None,
+        picked=None,
+    ):
         spec, positions = self.spec, self.tree_positions(parents) if positions is None else positions
         out = torch.zeros(len(self.q), spec.num_q_heads, spec.value_dim, dtype=torch.float64, device=DEVICE)
         lse = torch.full_like(out[..., 0], -math.inf)
@@ -218,6 +256,9 @@ class Batch:
                     slopes=alibi_slopes,
                     mask=None if mask is None else mask[rows],
                     parents=None if parents is None else parents[rows],
+                    chunk=spec.chunk,
+                    spans=() if spans is None else spans[request],
+                    picked=None if picked is None else picked[rows],
                 )
         return out, lse
 
@@ -241,7 +282,8 @@ class Batch:
         """The new tokens are in the cache, to its precision."""
         for request, (q_len, kv_len) in enumerate(self.requests):
             if q_len and kv_len:
-                wanted = self.rotated(self.k, request, positions), self.v[self.rows(request)].double()
+                k = self.rotated(self.k, request, positions)
+                wanted = k, k[..., : self.spec.value_dim] if self.v is None else self.v[self.rows(request)].double()
                 if self.spec.kv_format:
                     format_oracle.check_rounded(self.spec.kv_format, [x[-q_len:] for x in self.stored(request)], wanted)
                     continue
@@ -251,22 +293,35 @@ class Batch:
                     torch.testing.assert_close(got[-q_len:], want, rtol=precision.eps * 0.51, atol=slack)
 
     def forward_and_check(
-        self, *, on_device=False, out_plan=None, return_lse=True, mask=None, causal=None, parents=None, **per_head
+        self,
+        *,
+        on_device=False,
+        out_plan=None,
+        return_lse=True,
+        mask=None,
+        causal=None,
+        parents=None,
+        spans=None,
+        **per_head,
     ):
-        plan = self.backend.plan(self.metadata(on_device, mask=mask, causal=causal, parents=parents), out=out_plan)
+        plan = self.backend.plan(
+            self.metadata(on_device, mask=mask, causal=causal, parents=parents, spans=spans), out=out_plan
+        )
         out = torch.full((*self.q.shape[:2], self.spec.value_dim), math.nan, dtype=self.spec.dtype, device=DEVICE)
         result = self.backend.forward(
             0, self.q, self.k, self.v, plan, out=out, return_lse=return_lse, cache=self.cache, **per_head
         )
         self.check_stored(self.tree_positions(parents))
-        self.check(result, mask=mask, causal=causal, parents=parents, **per_head)
+        self.check(result, mask=mask, causal=causal, parents=parents, spans=spans, **per_head)
         return result
 
-    def attend_and_check(self, *, on_device=False, mask=None, causal=None, parents=None, **per_head):
+    def attend_and_check(self, *, on_device=False, mask=None, causal=None, parents=None, spans=None, **per_head):
         """Skips the write kernel, which is most of the interpreter's time."""
-        plan = self.backend.plan(self.fill_new_tokens().metadata(on_device, mask=mask, causal=causal, parents=parents))
+        plan = self.backend.plan(
+            self.fill_new_tokens().metadata(on_device, mask=mask, causal=causal, parents=parents, spans=spans)
+        )
         result = self.backend.attend(0, self.q, plan, return_lse=True, cache=self.cache, **per_head)
-        self.check(result, mask=mask, causal=causal, parents=parents, **per_head)
+        self.check(result, mask=mask, causal=causal, parents=parents, spans=spans, **per_head)
         return result
 
 

@@ -5,10 +5,12 @@ import math
 import torch
 
 
-def rotate(x, positions, theta, dim=None, interleaved=False):
+def rotate(x, positions, theta, dim=None, interleaved=False, last=False):
     """Rotate `[tokens, heads, channels]`, treating each pair as a complex number."""
     x = x.double().clone()
     dim = dim or x.shape[-1]
+    if last:
+        return torch.cat([x[..., :-dim], rotate(x[..., -dim:], positions, theta, dim, interleaved)], -1)
     first, second = (slice(0, dim, 2), slice(1, dim, 2)) if interleaved else (slice(dim // 2), slice(dim // 2, dim))
     speeds = torch.tensor([theta ** (-2 * pair / dim) for pair in range(dim // 2)], dtype=torch.float64)
     angles = (torch.as_tensor(positions, dtype=torch.float64).cpu()[:, None, None] * speeds).to(x.device)
@@ -26,8 +28,9 @@ def paths(parents):
 
 
 def attend(
-    q, k, v, *, scale, causal=True, window=None, soft_cap=None, sinks=None, slopes=None, mask=None, parents=None
-):
+    q, k, v, *, scale, causal=True, window=None, soft_cap=None, sinks=None, slopes=None, mask=None, parents=None,
+    chunk=None, spans=(), picked=None,
+):  # fmt: skip
     """One request: q is `[q_len, q_heads, dim]`, k and v `[kv_len, kv_heads, dim]`. Returns (out, lse)."""
     q, k, v = q.double(), k.double(), v.double()
     (q_len, heads, _), kv_len = q.shape, len(k)
@@ -47,6 +50,12 @@ def attend(
         allowed &= j <= p
     if window is not None:
         allowed &= (j - p).abs() < window
+    for start, end in spans:
+        allowed |= (start <= p) & (p < j) & (j < end)
+    if chunk is not None:
+        allowed &= j // chunk == p // chunk
+    if picked is not None:
+        allowed &= (picked[:, :, None] == torch.arange(kv_len, device=q.device)).any(1)
 
     out, lse = q.new_zeros(q_len, heads, v.shape[-1]), q.new_zeros(q_len, heads)
     for head in range(heads):

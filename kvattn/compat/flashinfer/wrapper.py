@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer, as_pages
 from kvattn.common import checks
 from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
@@ -166,8 +166,8 @@ class Wrapper:
         settings = self._current()
         if (layout := _layout(k, v)) is None or layout != self._checked_layout:
             self._check_ragged(settings.form, k, v)
-            self._checked_layout, self._aligned = layout, attention.unpaged(*self._tokens_first(k, v)).aligned
-        keys, values = map(attention.as_pages, self._tokens_first(k, v))
+            self._checked_layout, self._aligned = layout, Layer.unpaged(*self._tokens_first(k, v)).aligned
+        keys, values = map(as_pages, self._tokens_first(k, v))
         return self._run(settings, q, Layer(keys, values, None, None, self._aligned), scoring, extras)
 
     def _check_pages(self, form: Form, keys: Tensor, values: Tensor) -> None:

@@ -9,13 +9,12 @@ from kvattn.providers.base import describe_sharing
 from kvattn.providers.gpu.planner import GpuWork, Planner
 
 
-def stats(work: GpuWork) -> PlanStats:
-    return _stats(_header(work))
+def counts(work: GpuWork) -> torch.Tensor:
+    return work.space.schedule.data[records.KEYS_NEEDED.value : records.KEYS_READ.value + 2].view(torch.int64)
 
 
 def step(planner: Planner, planned: Step, work: GpuWork) -> list[str]:
-    header, policy = _header(work), work.mode.policy
-    words = header.tolist()
+    words, policy = work.space.schedule.data[: records.HEADER_WORDS.value].tolist(), work.mode.policy
     tokens, lives, longs = (words[at] for at in (records.TOKENS, records.LIVE_COUNT, records.LONG_COUNT))
     pieces, programs, chains = (words[at] for at in (records.LONG_PIECES, records.PROGRAMS, records.CHAINS))
     merged, most, groups = (words[at] for at in (records.TOKEN_COUNT, records.MOST_PARTS, records.GROUPS))
@@ -34,14 +33,5 @@ def step(planner: Planner, planned: Step, work: GpuWork) -> list[str]:
     merge = "launched only to fill any padding" if launches.merge else "not launched, since no row can be in parts"
     if merged:
         merge = f"{merged} tokens, in up to {most} parts each"
-    sharing = describe_sharing(planner.spec, groups, _stats(header))
+    sharing = describe_sharing(planner.spec, groups, PlanStats(*counts(work).tolist()))
     return [f"prefill: {prefill}", f"decode: {decode}", f"merge: {merge}", sharing]
-
-
-def _header(work: GpuWork) -> torch.Tensor:
-    return work.space.schedule.data[: records.HEADER_WORDS.value].cpu()
-
-
-def _stats(header: torch.Tensor) -> PlanStats:
-    wide = header.view(torch.int64)
-    return PlanStats(int(wide[records.KEYS_NEEDED.value // 2]), int(wide[records.KEYS_READ.value // 2]))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
 from kvattn.kernels.runtime import gpu, tuning
 from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.tiles.attention import Inputs

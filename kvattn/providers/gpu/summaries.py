@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
 from kvattn.kernels.runtime import tuning
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.variant import Variant

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
 from kvattn.common import checks
 from kvattn.formats import Compact
 from kvattn.kernels.decode import decode
@@ -18,7 +18,6 @@ from kvattn.kernels.tiles.rotary import Pairing, Rotation
 from kvattn.kernels.tiles.scores import Scoring
 from kvattn.kernels.tiles.visibility import Bits, Masks
 from kvattn.kernels.write import Entries, Places, Queries, write
-from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Limits, Step
 from kvattn.providers.base import Call, Provider
 from kvattn.providers.gpu import describe
@@ -119,8 +118,8 @@ class TritonProvider(Provider[GpuWork]):
         if result.out.data is not call.out:
             call.out.copy_(result.out.data)
 
-    def stats(self, step: Step, work: GpuWork) -> PlanStats:
-        return describe.stats(work)
+    def counts(self, step: Step, work: GpuWork) -> torch.Tensor:
+        return describe.counts(work)
 
     def explain_step(self, step: Step, work: GpuWork) -> list[str]:
         return describe.step(self._planner, step, work)

@@ -13,12 +13,14 @@ from kvattn.spec import AttentionSpec
 
 def rotate(x: torch.Tensor, positions: torch.Tensor, turns: Turns) -> torch.Tensor:
     """Rotate `[tokens, heads, dim]` into a new float32 tensor."""
-    dim = len(turns.steps)
+    dim, turned = len(turns.steps), slice(turns.first, turns.first + len(turns.steps))
     angles = (positions[:, None, None] * turns.steps).float() * RADIANS_PER_STEP
-    own = x[..., :dim].float()
+    own = x[..., turned].float()
     partner = own.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if turns.interleaved else own.roll(dim // 2, -1)
     rotated = (own * angles.cos()).add_(partner * angles.sin()).mul_(turns.gain)
-    return rotated if dim == x.shape[-1] else torch.cat([rotated, x[..., dim:].float()], -1)
+    if dim == x.shape[-1]:
+        return rotated
+    return torch.cat([x[..., : turned.start].float(), rotated, x[..., turned.stop :].float()], -1)
 
 
 class Keys(NamedTuple):

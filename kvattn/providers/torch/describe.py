@@ -5,18 +5,19 @@ import torch
 from kvattn.planning.stats import PlanStats
 from kvattn.planning.step import Step
 from kvattn.providers.base import describe_sharing, sharing_obstacle
+from kvattn.providers.torch import visibility
 from kvattn.providers.torch.tokens import TorchWork, is_disordered, is_out_of_bounds
 from kvattn.spec import AttentionSpec
 from kvattn.summary import budget_blocks, longest_dense
 
 
-def stats(spec: AttentionSpec, step: Step, work: TorchWork) -> PlanStats:
-    served = _served(work) & ~is_disordered(work)
-    needed = read = work.kv_lens.minimum(work.query_start.diff() + step.left)
+def counts(spec: AttentionSpec, step: Step, work: TorchWork) -> torch.Tensor:
+    served, cached = _served(work) & ~is_disordered(work), work.kv_lens - work.query_start.diff()
+    needed = read = work.kv_lens - visibility.lowest(step, cached).clamp(min=0)
     if spec.summary:
         read = needed.masked_fill(_sparse(spec, work), budget_blocks(spec.summary) * spec.summary.block_size)
-    return PlanStats(
-        int(needed[served].sum()), int(read[served].sum()) - (work.sharing.keys_saved if work.sharing else 0)
+    return torch.stack(
+        [(needed * served).sum(), (read * served).sum() - (work.sharing.keys_saved if work.sharing else 0)]
     )
 
 
@@ -31,7 +32,8 @@ def step(spec: AttentionSpec, planned: Step, work: TorchWork, by_token: str | No
         lines.append(f"summary decode: {int((_served(work) & _sparse(spec, work)).sum())} of those requests")
     if unshared and not sharing_obstacle(spec):
         return [*lines, f"shared prefixes: off, since {unshared}"]
-    return [*lines, describe_sharing(spec, len(work.sharing.groups) if work.sharing else 0, stats(spec, planned, work))]
+    stats = PlanStats(*counts(spec, planned, work).tolist())
+    return [*lines, describe_sharing(spec, len(work.sharing.groups) if work.sharing else 0, stats)]
 
 
 def _served(work: TorchWork) -> torch.Tensor:

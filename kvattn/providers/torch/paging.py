@@ -2,7 +2,7 @@
 
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
 from kvattn.common.checks import UNPAGED
 from kvattn.formats.base import Format, as_bits
 from kvattn.planning.step import Step
@@ -28,7 +28,11 @@ def load_keys(layer: Layer, format: Format, slots: torch.Tensor) -> torch.Tensor
 def load_layer(layer: Layer, format: Format, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """As `load_keys`, with the values."""
     bits, (k_scale, v_scale) = [load_bits(as_bits(x), slots) for x in layer.tensors.values()], layer.scales()
-    return format.keys(bits[0], k_scale).transpose(1, 2), format.values(bits[-1], v_scale).transpose(1, 2)
+    if layer.latent and layer.keys.shape[3] < format.head_dim:  # the tails are apart
+        bits = [torch.cat([load_bits(as_bits(layer.values), slots), *bits], -1)]
+    k = format.keys(bits[0], k_scale)
+    v = k[..., : format.value_dim] if format.latent else format.values(bits[-1], v_scale)
+    return k.transpose(1, 2), v.transpose(1, 2)
 
 
 def load_by_head(layer: Layer, format: Format, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
+from kvattn.common import slabs
 from kvattn.common.checks import UNPAGED
-from kvattn.planning.stats import PlanStats
+from kvattn.common.slabs import Heads
 from kvattn.planning.step import Limits, Step
-from kvattn.providers.base import Call, Provider, sharing_obstacle
+from kvattn.providers.base import Call, NewKeys, Provider, sharing_obstacle
 from kvattn.providers.torch import arithmetic, describe, paging, sharing, visibility
 from kvattn.providers.torch.arithmetic import Keys, Softmax
 from kvattn.providers.torch.sparse import TorchSummaries
@@ -44,30 +45,21 @@ class TorchProvider(Provider[TorchWork]):
         return work
 
     @torch.inference_mode()
-    def prepare(
-        self,
-        step: Step,
-        work: TorchWork,
-        layer: Layer,
-        q: torch.Tensor | None,
-        kv: tuple[torch.Tensor, torch.Tensor] | None,
-    ) -> torch.Tensor | None:
-        rows = len(kv[0]) if kv else 0 if q is None else len(q)
+    def prepare(self, step: Step, work: TorchWork, layer: Layer, q: Heads | None, kv: NewKeys | None) -> Heads | None:
+        rows = len(slabs.first(kv[0])) if kv else 0 if q is None else len(slabs.first(q))
         tokens = locate(step, work, rows, self.page_size)
         if kv:
             self.store(layer, kv, tokens.slot, tokens.rotary_position)
         if q is None or self.turns is None:
             return q
-        return arithmetic.rotate(q, tokens.rotary_position, self.turns).to(q.dtype)
+        return arithmetic.rotate(slabs.joined(q), tokens.rotary_position, self.turns).to(self.spec.dtype)
 
     @torch.inference_mode()
-    def store(
-        self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
-    ) -> None:
-        k, v = (x[: len(slots)] for x in kv)
+    def store(self, layer: Layer, kv: NewKeys, slots: torch.Tensor, positions: torch.Tensor | None) -> None:
+        k, v = slabs.joined(kv[0])[: len(slots)], kv[1]
         if self.turns is not None and positions is not None:
             k = arithmetic.rotate(k, positions[: len(slots)], self.turns)
-        paging.store(layer, self.spec._format, slots, k, v)
+        paging.store(layer, self.spec._format, slots, k, k if v is None else v[: len(slots)])
         self.summarise(layer, slots)
 
     @torch.inference_mode()
@@ -78,9 +70,9 @@ class TorchProvider(Provider[TorchWork]):
     @torch.inference_mode()
     def attend(self, call: Call[TorchWork]) -> None:
         step, work = call.step, call.work
-        call.sinks = None if call.sinks is None else call.sinks.float()
+        call.q, call.sinks = slabs.joined(call.q), None if call.sinks is None else call.sinks.float()
         with torch.autocast(self.device.type, enabled=False):
-            if step.lengths is None or self._by_token(step, work):
+            if step.lengths is None or call.picked is not None or self._by_token(step, work):
                 self._attend_by_token(call)
                 return
             spec = self.spec if call.scale == self.spec.scale else replace(self.spec, scale=call.scale)
@@ -99,8 +91,8 @@ class TorchProvider(Provider[TorchWork]):
             if len(call.q) > starts[-1]:
                 _fill(call, torch.arange(len(call.q), device=self.device) >= starts[-1], 0, -math.inf)
 
-    def stats(self, step: Step, work: TorchWork) -> PlanStats:
-        return describe.stats(self.spec, step, work)
+    def counts(self, step: Step, work: TorchWork) -> torch.Tensor:
+        return describe.counts(self.spec, step, work)
 
     def explain_step(self, step: Step, work: TorchWork) -> list[str]:
         return describe.step(self.spec, step, work, self._by_token(step, work), self._unshared(step, work))
@@ -132,11 +124,8 @@ class TorchProvider(Provider[TorchWork]):
             return
         step, cached = call.step, kv_len - len(rows)
         member = call.work.sharing and call.work.sharing.members.get(request)
-        rules, reach, first = (
-            Rule.of(step),
-            Reach.of(step, rows),
-            member.tail if member else max(cached - step.left, 0),
-        )
+        rules, reach = Rule.of(step), Reach.of(step, rows)
+        first = member.tail if member else max(visibility.lowest(step, cached), 0)
         keys = torch.arange(first, max(kv_len, 1), device=self.device)  # never empty
         slots = paging.slots_of(step, request, keys, self.page_size).where(keys < kv_len, -1)
         k, v = paging.load_layer(call.layer, spec._format, slots[None])
@@ -170,27 +159,33 @@ class TorchProvider(Provider[TorchWork]):
         assert call.scale == spec.scale and step.bits is None
         located = locate(step, work, tokens, self.page_size)
         longest = step.block_table.shape[1] * self.page_size if work.static else step.max_kv_len
-        span = max(min(longest, visibility.widest(step, tokens if work.static else min(step.max_query_len, tokens))), 1)
+        longest = min(longest, len(layer.keys)) if self.page_size == UNPAGED else longest
+        widest = visibility.widest(step, tokens if work.static else min(step.max_query_len, tokens))
+        count = max(min(longest, widest) if call.picked is None else call.picked.shape[1], 1)
         # torch picks its kernels by shape, so invariant bits need shapes that no batch can change.
-        width = _INVARIANT_KEYS if spec.batch_invariant else span
+        width = _INVARIANT_KEYS if spec.batch_invariant else count
         per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), spec.num_q_heads)
         block = max(_BLOCK_ELEMENTS // (width * per_key), 1)
         for begin in range(0, tokens, block):
             end = begin + block if spec.batch_invariant else min(begin + block, tokens)
             rows = torch.arange(begin, end, device=self.device).clamp(max=tokens - 1)
-            chunks = (self._gather(step, layer, located, rows, range(at, at + width)) for at in range(0, span, width))
+            chunks = (self._gather(call, located, rows, range(at, at + width)) for at in range(0, count, width))
             result = arithmetic.attend(spec, call.q[rows, None], chunks, call.sinks, call.slopes)
             _store(call, slice(begin, end), *(x[: tokens - begin] for x in result))
-        if self._sparse and tokens:
+        if self._sparse and tokens and call.picked is None:
             for request in range(len(work.kv_lens) if work.static else len(step.kv_lens)):
                 self._sparse.overwrite(call, request, longest)
         _fill(call, located.padding, 0, -math.inf)
         _fill(call, located.broken, math.nan, math.nan)
 
-    def _gather(self, step: Step, layer: Layer, located: Tokens, rows: torch.Tensor, offsets: range) -> Keys:
-        """Each row's own keys, at these offsets from the start of its window."""
-        viewers = located.viewers(rows)
-        keys = visibility.first_key(step, viewers) + torch.arange(offsets.start, offsets.stop, device=self.device)
+    def _gather(self, call: Call[TorchWork], located: Tokens, rows: torch.Tensor, offsets: range) -> Keys:
+        """Each row's own keys, at these offsets from the start of its window or of its list."""
+        step, layer, viewers = call.step, call.layer, located.viewers(rows)
+        if call.picked is None:
+            keys = visibility.first_key(step, viewers) + torch.arange(offsets.start, offsets.stop, device=self.device)
+        else:
+            listed = call.picked[rows, offsets.start : offsets.stop].long()
+            keys = torch.nn.functional.pad(listed, (0, len(offsets) - listed.shape[1]), value=-1)
         visible, distance = visibility.sees(step, viewers, keys)
         visible &= ~located.padding[rows, None]
         slots = paging.slots_of(step, located.request[rows, None], keys, self.page_size).where(visible, -1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvattn.cache import summaries
-from kvattn.cache.paged import Layer
+from kvattn.cache.layer import Layer
 from kvattn.planning.step import Step
 from kvattn.providers.base import Call
 from kvattn.providers.torch import arithmetic, paging, visibility

@@ -3,13 +3,15 @@
 A key is named by its index in its request. That is also its position, unless it is a draft in a tree.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from kvattn.planning import spans
 from kvattn.planning.step import Step
 
 Tensor = torch.Tensor
+_Position = TypeVar("_Position", int, Tensor)
 
 _DEPTH, _ENTER, _EXIT = range(3)  # the columns of `Step.tree`
 
@@ -45,26 +47,38 @@ class Reach(NamedTuple):
     @classmethod
     def of(cls, step: Step, tokens: range) -> "Reach":
         """For a request with these new tokens. A draft's window starts from its depth, which lags behind its index."""
-        lag = 0
+        lag, ahead = 0, step.right
         if step.tree is not None and tokens:
             lag = len(tokens) - 1
             if step.tree.is_cpu:  # where looking costs no wait
                 lag = int((torch.arange(len(tokens)) - step.tree[tokens.start : tokens.stop, _DEPTH].clamp(0)).max())
-        return cls(step.left + lag, step.right)
+        if step.spans is not None and tokens:
+            shown = len(tokens) - 1
+            if step.spans.is_cpu:
+                shown = int(spans.ahead(step.spans, torch.arange(tokens.start, tokens.stop)).max())
+            ahead = max(ahead, shown)
+        return cls(step.left + lag, ahead)
 
     def keys(self, own: range, kv_len: int) -> range:
         """The keys that the rows at these indices may see between them."""
         return range(max(own.start - self.behind, 0), min(own.stop + self.ahead, kv_len))
 
 
+def lowest(step: Step, position: _Position) -> _Position:
+    """No row at this position sees an earlier key. It may be negative."""
+    if step.chunk is None:
+        return position - step.left
+    behind = position % step.chunk
+    return position - (min(behind, step.left) if isinstance(behind, int) else behind.clamp(max=step.left))
+
+
 def first_key(step: Step, rows: Viewers) -> Tensor:
-    """The start of each row's window."""
-    return (position(step, rows) - step.left).clamp(min=0)
+    return lowest(step, position(step, rows)).clamp(min=0)
 
 
 def widest(step: Step, longest_query: int) -> int:
     """How many keys from `first_key` on hold all that a row may see, whatever the `Rule` turn out to be."""
-    return step.left + 1 + max(step.left, 0 if step.tree is None else longest_query)
+    return step.left + 1 + max(step.left, 0 if step.tree is None and step.spans is None else longest_query)
 
 
 def position(step: Step, rows: Viewers) -> Tensor:
@@ -93,8 +107,14 @@ def sees(step: Step, rows: Viewers, keys: Tensor) -> tuple[Tensor, Tensor]:
     if step.bits is not None and len(packed := step.bits[0]):
         bit = step.bits[1][rows.token] + keys
         visible = visible & ((packed[(bit >> 3).clamp(0, len(packed) - 1)] >> (bit & 7)) & 1 != 0)
-    distance = places - position(step, rows)
-    return visible & (distance >= -step.left) & (distance <= rows.rules.right), distance
+    own_place = position(step, rows)
+    distance = places - own_place
+    in_reach = distance <= rows.rules.right
+    if step.spans is not None:
+        in_reach = in_reach | (distance <= spans.ahead(step.spans, rows.token))
+    if step.chunk is not None:
+        in_reach = in_reach & (places // step.chunk == own_place // step.chunk)
+    return visible & (distance >= -step.left) & in_reach, distance
 
 
 def _nodes(step: Step, tokens: Tensor) -> Tensor | None:
