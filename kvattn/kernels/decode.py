@@ -59,7 +59,7 @@ def _decode(
     if beside:
         start_next(V.overlap)
     read_early(V.overlap)
-    rule, chains, piece = read_rule(schedule), header(schedule, records.CHAINS), read_piece(schedule, worker)
+    rule, chains, piece = read_rule(schedule, V), header(schedule, records.CHAINS), read_piece(schedule, worker)
     chain = worker
     if (beside == 0) & (chain < chains):
         if V.overlap and picks is None:

@@ -7,18 +7,17 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Result, load_rows, row_starts, store_rows
+from kvattn.kernels.runtime.views import Result, row_starts, store_rows
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, header, read_live, read_rule, read_token
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.attention import store_result
-from kvattn.kernels.tiles.parts import Parts, part_row, part_starts
-from kvattn.kernels.tiles.softmax import NEVER, State
+from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row
+from kvattn.kernels.tiles.softmax import NEVER
 from kvattn.kernels.tiles.visibility import PLAIN
 
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
 _PER_PROCESSOR = 3  # programs, with that many registers
-_IN_FLIGHT = tl.constexpr(64 * 128)  # floats that a program loads before it needs the first
 _FILL_ROWS = tl.constexpr(16)
 
 
@@ -38,7 +37,7 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
     if not V.block_size:  # summary decode's scoring is slower for starting early
         start_next(V.overlap)
     read_early(V.overlap)
-    tokens, kind = header(schedule, records.TOKENS), read_rule(schedule).kind
+    tokens, kind = header(schedule, records.TOKENS), read_rule(schedule, V).kind
     rows, many = header(schedule, records.TOKEN_COUNT) * V.q_heads, header(schedule, records.MANY) * V.q_heads
     most = header(schedule, records.MOST_PARTS)
     some_fail = header(schedule, records.LONGEST) > served_len
@@ -93,36 +92,13 @@ def _merge_rows(
         count = (token.parts - lane + (LANES - 1)) // LANES
         most = tl.max(count)
         await_inputs(V.overlap)
-        state = _merge_parts(parts, part_row(token.part + lane, token.parts, 0, head, V), count, most, LANES, V)
+        state = merge_parts(parts, part_row(token.part + lane, token.parts, 0, head, V), count, most, LANES, V)
         if LANES > 1:
             state = softmax.combine_rows(state)
         live &= (lane == 0) & (token.request.q_len <= served_len)
         store_result(result, state, token.token, head, live, V)
         turn += tl.num_programs(0)
     return turn - tl.cdiv(end - begin, ROWS)
-
-
-@triton.jit
-def _merge_parts(
-    parts: Parts, first: tl.tensor, count: tl.tensor, most: tl.tensor, STRIDE: tl.constexpr, V: tl.constexpr
-) -> State:
-    BLOCK: tl.constexpr = max(_IN_FLIGHT // (first.shape[0] * max(V.value_width, 128)), 1)
-    state = softmax.empty_state(first.shape[0], V.value_width)
-    for start in range(0, most, BLOCK):
-        values_at, offset_at = part_starts(parts, first + start * STRIDE, V)
-        loaded, top = (), state.offset
-        for index in tl.static_range(BLOCK):
-            live = index < count - start
-            weighted = load_rows(values_at + index * STRIDE * V.value_width, live, V.value_width, V.value_width)
-            offset = tl.load(offset_at + 2 * index * STRIDE, live, other=NEVER)
-            total = tl.load(offset_at + (2 * index * STRIDE + 1), live, other=0.0)
-            loaded = loaded + ((weighted, offset, total),)  # type: ignore[assignment]
-        for index in tl.static_range(BLOCK):
-            top = tl.maximum(top, loaded[index][1])
-        state = softmax.faded(state, top)
-        for index in tl.static_range(BLOCK):
-            state = softmax.add(state, softmax.faded(State(*loaded[index]), top))
-    return state
 
 
 @triton.jit

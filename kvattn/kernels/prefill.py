@@ -41,8 +41,8 @@ def _prefill(
     await_inputs(V.overlap)
     if number >= header(schedule, records.LONG_PIECES):
         return
-    rule = read_rule(schedule)
-    piece, kv_head = pieces.find_long_piece(schedule, rule, number, V, T)
+    rule = read_rule(schedule, V)
+    piece, kv_head = pieces.find_long_piece(schedule, rule, inputs.masks.spans, number, V, T)
     request, first = piece.request, pieces.new_token(piece, first_row, T)
     if first >= request.q_len:
         return
@@ -54,7 +54,7 @@ def _prefill(
 
     # Some row sees each key from `low` to `high`, and every row sees the tiles from `inner` to `outer`.
     last = tl.minimum(pieces.new_token(piece, first_row + T.rows - 1, T), request.q_len - 1)
-    low, high = visibility.seen_by_any(rule, request, first, last)
+    low, high = visibility.seen_by_any(rule, inputs.masks.spans, request, first, last)
     low, high = tl.maximum(low, piece.begin) // T.keys * T.keys, tl.minimum(high, piece.end)
     inner, outer = visibility.seen_by_all(rule, inputs.masks, request, first, last)
     inner = tl.cdiv(tl.maximum(inner, low), T.keys) * T.keys

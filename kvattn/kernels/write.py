@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,8 +25,8 @@ from kvattn.kernels.runtime.views import (
 )
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, find_live, header, read_live
-from kvattn.kernels.tiles import fp8
-from kvattn.kernels.tiles.formats import compact
+from kvattn.kernels.tiles import fp8, slabs
+from kvattn.kernels.tiles.formats import compact, ds_mla
 from kvattn.kernels.tiles.rotary import CosSin, Pairing, Rotation, cos_sin, load_pairs, rotate
 
 _WARP_ELEMENTS = 1024  # of one tensor
@@ -58,12 +58,14 @@ class Places(NamedTuple):
 
 
 class Queries(NamedTuple):
-    source: Rows
-    rotated: Rows
+    """Latent heads are `SlabRows`, here and in `Entries`."""
+
+    source: Any
+    rotated: Any
 
 
 class Entries(NamedTuple):
-    k: Rows
+    k: Any
     v: Rows | None
     cache: Cache
 
@@ -89,7 +91,19 @@ def write(
     angles, pairing = rotary or (None, None)
     counts, width = (v.q_heads if queries else 0, v.kv_heads if entries else 0), max(v.head_width, v.value_width)
     blocks, heads, options = _split(*counts, width, isinstance(angles, CosSin))
-    launch(_write, gpu, (tokens, blocks, 1), options, places, angles, queries, entries, v, pairing, heads)
+    launch(
+        _write_latent if v.latent else _write,
+        gpu,
+        (tokens, blocks, 1),
+        options,
+        places,
+        angles,
+        queries,
+        entries,
+        v,
+        pairing,
+        heads,
+    )
 
 
 @functools.cache
@@ -143,6 +157,43 @@ def _write(
         if entries.v is not None:
             starts, live = _find_rows(entries.cache.v, slot, head, V)
             _store(starts, live, v, None if V.fp8 is None else _scale(entries.cache.v, head, V), V, V.value_dim)
+
+
+@triton.jit
+def _write_latent(
+    places: Places,
+    angles: Rotation,
+    queries: Queries,
+    entries: Entries,
+    V: tl.constexpr,
+    P: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """A query's main slab is copied only if some of it turns."""
+    await_inputs(V.overlap)
+    token = tl.program_id(0)
+    slot, position = locate(places, token, V, ROTATES=P is not None)
+    if HEADS.q > 0:
+        head = tl.program_id(1) * HEADS.q + tl.arange(0, HEADS.q)
+        q, live = (
+            slabs.load_turned(queries.source, token, head, head < V.q_heads, angles, position, V, P),
+            head < V.q_heads,
+        )
+        if P.dim > V.tail_dim:
+            store_rows(row_starts(queries.rotated.main, token, head), live, q[0], V.value_dim)
+        if V.tail_dim:
+            store_rows(row_starts(queries.rotated.tail, token, head), live, q[1], V.tail_dim)
+    if HEADS.kv > 0:
+        head = tl.program_id(1) * HEADS.kv + tl.arange(0, HEADS.kv)
+        k = slabs.load_turned(entries.k, token, head, head < V.kv_heads, angles, position, V, P)
+        starts, live = _find_rows(entries.cache.v, slot, head, V)
+        if V.ds_mla:
+            ds_mla.store(starts, live, k[0], k[1])
+        else:
+            scale = None if V.fp8 is None else _scale(entries.cache.k, head, V)
+            _store(starts, live, k[0], scale, V, V.value_dim)
+            if V.tail_dim:
+                _store(_find_rows(entries.cache.k, slot, head, V)[0], live, k[1], scale, V, V.tail_dim)
 
 
 @triton.jit
@@ -258,5 +309,5 @@ def _store(
 ) -> None:
     """As fp8, if there is a scale."""
     if scale is not None:
-        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), scale), V)
+        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), scale), V.fp8)
     store_rows(starts, live, rows, DIM)

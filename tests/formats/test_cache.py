@@ -85,7 +85,7 @@ def test_a_format_can_be_put_into_a_spec():
 
 INT8, WIDE_K, WIDE_V = ({"kv_format": "int8", "dim": k, "value_dim": v} for k, v in ((64, 64), (96, 32), (32, 96)))
 REFUSED = {
-    "kv_format must be 'int8' or 'k6v4' or None": lambda: make_spec(kv_format="int4"),
+    "kv_format must be 'int8' or 'k6v4' or 'fp8_ds_mla' or None": lambda: make_spec(kv_format="int4"),
     "cannot be combined with kv_dtype": lambda: make_spec(kv_format="int8", kv_dtype=E4M3),
     "'k6v4' takes a head_dim and a value_dim of 64, 128 or 256": lambda: make_spec(dim=96, kv_format="k6v4"),
     "got 64 and 32": lambda: make_spec(value_dim=32, kv_format="k6v4"),

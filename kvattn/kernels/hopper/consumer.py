@@ -58,7 +58,7 @@ def consume(
     # A soft cap needs those registers for a second copy of the scores.
     HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128
     FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE
-    rule, scale = read_rule(schedule), inputs.scoring.scale
+    rule, scale = read_rule(schedule, V), inputs.scoring.scale
     if V.fp8 is not None:
         scale = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
     unit = scores.unit(scale, inputs.scoring, V)

@@ -34,7 +34,7 @@ def load_tiles(
     keys, values = channels.landed_k, channels.landed_v
     turn, n, detours = 0, 0, 0
     skip(values, n)  # the consumers' first step has no values
-    rule = read_rule(schedule)
+    rule = read_rule(schedule, V)
     piece, kv_head = collect(channels.pieces, turn, 1)
     while piece.end >= 0:
         key, tiles = key_tiles(piece, T)

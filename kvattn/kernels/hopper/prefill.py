@@ -98,7 +98,7 @@ def _hopper_prefill(
             (consume, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T)),
             (consume, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T)),
             (load_tiles, (channels, schedule, k_map, v_map, inputs.table, V, T)),
-            (claim_pieces, (channels, schedule, V, T)),
+            (claim_pieces, (channels, schedule, inputs.masks.spans, V, T)),
             (stage, (channels, inputs.q, V, T)),
         ],
         [4, 1, 1, STAGERS],

@@ -8,15 +8,16 @@ from kvattn.kernels.hopper.channels import Channels, no_piece, post
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import Schedule, header, read_rule
+from kvattn.kernels.tiles.visibility import Spans
 
 
 @gluon.jit
-def claim_pieces(channels: Channels, schedule: Schedule, V: gl.constexpr, T: gl.constexpr) -> None:
+def claim_pieces(channels: Channels, schedule: Schedule, spans: Spans, V: gl.constexpr, T: gl.constexpr) -> None:
     count = header(schedule, records.LONG_PIECES)
     programs = gl.minimum(header(schedule, records.PROGRAMS), gl.num_programs(0))
     number, turn = gl.program_id(0), 0
     while number < count:
-        piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule), number, V, T)
+        piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule, V), spans, number, V, T)
         post(channels.pieces, turn, piece, kv_head)
         await_inputs(V.overlap)
         mbarrier.wait(channels.hungry, turn & 1)  # so that the next piece goes to a program that is nearly free

@@ -56,6 +56,8 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     Several programs on a processor hide each other's pauses between pieces. With few requests there
     are few pauses, and one program with twice the tile leaves half as many parts to merge.
     """
+    if v.latent:
+        return _latent_decode(v, gpu), None
     width = max(v.head_width, v.value_width)
     roomy = gpu.hopper and not v.fp32 and width <= 256  # its products read q from shared memory, not from registers
     tallest = 16 if v.fp32 else min(max(8192 // (v.value_width if roomy else width), 16), 64)  # the sums fill registers
@@ -84,6 +86,20 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     return settings(per_processor, low, warps), small
 
 
+def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
+    """On Hopper, four warps hold the sums of 16 heads, and two such programs share a processor. Eight warps hold 64."""
+    roomy = gpu.hopper and not v.fp32
+    tallest = 64 if roomy and v.group > 16 else 16
+    heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
+    tile = Tile(max(triton.next_power_of_2(heads), 16), heads, 32 if roomy else _keys(v, gpu))
+    warps, per_processor = (8, 1) if tile.rows > 16 else (4, 2)
+    columns = v.kv_heads * triton.cdiv(v.group, heads)
+    options = Options(warps, 5 if roomy else _stages(v, gpu, tile.rows, tile.keys), not v.fp32)
+    return DecodeSettings(
+        tile, None, options, columns, max(gpu.processors * per_processor // columns, 1), per_processor
+    )
+
+
 def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
     """As long as two programs have room for. Products of 64 rows keep a third tile each of keys and values."""
     room = gpu.shared_bytes // 2 - tile.rows * v.head_width * 2
@@ -94,13 +110,13 @@ def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
 def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
     """For the portable kernel. On Hopper a program takes a whole piece, which halves its reads from L2."""
     width, keys = max(v.head_width, v.value_width), _keys(v, gpu)
-    if gpu.hopper and not v.fp32 and width <= 256:
+    if gpu.hopper and not (v.fp32 or v.latent) and width <= 256:
         if width == 256:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 32), Options(8, 5))
         if v.fp8 or v.compact:  # unpacking needs registers
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 128 if v.fp8 else 64), Options(8, 5))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
-    if gpu.hopper and not (v.fp32 or v.fp8):  # the sums of 64 rows fill the registers of eight warps
+    if gpu.hopper and not (v.fp32 or (v.fp8 and not v.latent)):  # the sums of 64 rows fill the registers of eight warps
         return PrefillSettings(Tile(64, v.group, 32), Options(8, 3))
     rows = 16 if v.fp32 else min((16384 if gpu.shared_bytes >= 128 << 10 else 8192) // width, 64)
     return PrefillSettings(Tile(rows, v.group, keys), Options(4, _stages(v, gpu, rows, keys), not v.fp32))
@@ -129,12 +145,12 @@ def score(v: Variant, gpu: Gpu) -> ScoreSettings:
 
 
 def _row_bytes(v: Variant) -> int:
-    return max(v.head_width, v.value_width) * (4 if v.fp32 else 2)
+    return (max(v.head_width, v.value_width) + v.tail_width) * (4 if v.fp32 else 2)
 
 
 def _keys(v: Variant, gpu: Gpu) -> int:
     tile_bytes = (16 << 10) if gpu.shared_bytes >= 96 << 10 else (8 << 10)
-    return min(max(tile_bytes // _row_bytes(v), 16), 32 if v.fp32 else 64)
+    return min(max(1 << ((tile_bytes // _row_bytes(v)).bit_length() - 1), 16), 32 if v.fp32 else 64)
 
 
 def _stages(v: Variant, gpu: Gpu, rows: int, keys: int) -> int:
@@ -144,4 +160,4 @@ def _stages(v: Variant, gpu: Gpu, rows: int, keys: int) -> int:
 
 def _fits(v: Variant, gpu: Gpu, rows: int, keys: int) -> bool:
     """Whether shared memory holds the queries, two tiles each of keys and values, and some scratch."""
-    return (rows + 4 * keys) * _row_bytes(v) + (16 << 10) <= gpu.shared_bytes
+    return (rows + (2 if v.latent else 4) * keys) * _row_bytes(v) + (16 << 10) <= gpu.shared_bytes

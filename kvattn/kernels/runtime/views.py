@@ -65,6 +65,8 @@ class Matrix(NamedTuple):
 
 
 class Cache(NamedTuple):
+    """Of latent keys, `v` is the main slab and `k` the tail. A format with rows of bytes has those as both."""
+
     k: Pages
     v: Pages
 
@@ -149,3 +151,14 @@ def store_rows(
     WIDTH: tl.constexpr = rows.shape[1]
     at = starts[:, None] + tl.arange(0, WIDTH)[None, :]
     tl.store(at, rows, _within(live, DIM, WIDTH), eviction_policy="evict_last" if KEEP else "")
+
+
+@triton.jit
+def search(first: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """For each `value`, the last of `count` ascending words that is at most it."""
+    low = value * 0
+    while count > 1:
+        half = count >> 1
+        low = tl.where(tl.load(first + (low + half) * STRIDE) <= value, low + half, low)
+        count -= half
+    return low

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from kvattn.common import prefixes
-from kvattn.kernels.runtime.views import Pointer
-from kvattn.kernels.schedule.records import flatten, load_words, nest, search, store_words, word_of, words_in
+from kvattn.kernels.runtime.views import Pointer, search
+from kvattn.kernels.schedule.records import flatten, load_words, nest, store_words, word_of, words_in
 from kvattn.kernels.tiles.visibility import Request
 
 LEVELS = tl.constexpr(prefixes.LEVELS)

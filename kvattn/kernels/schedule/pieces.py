@@ -8,7 +8,7 @@ from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, re
 from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import part_row
-from kvattn.kernels.tiles.visibility import Masks, Request, Rule, Sight
+from kvattn.kernels.tiles.visibility import Masks, Request, Rule, Sight, Spans
 
 PIECE_ROWS = tl.constexpr(tuning.PIECE_ROWS)
 
@@ -23,7 +23,7 @@ def advance(piece: Piece, chain: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def find_long_piece(
-    schedule: Schedule, rule: Rule, number: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    schedule: Schedule, rule: Rule, spans: Spans, number: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tuple[Piece, tl.tensor]:
     """A piece of prefill, and its KV head.
 
@@ -43,7 +43,7 @@ def find_long_piece(
     start, skip = (first_row // V.group).to(tl.int32), (first_row % V.group).to(tl.int32)
 
     last = tl.minimum(start + (skip + PIECE_ROWS - 1) // V.group, long.request.q_len - 1)
-    begin, end = visibility.seen_by_any(rule, long.request, start, last)
+    begin, end = visibility.seen_by_any(rule, spans, long.request, start, last)
     if long.splits > 1:
         begin, end = _split(begin, end, split, long.splits, T.keys)
     return Piece(long.request, start, skip, begin, end, part, long.splits, 0, 0, 0, NONE), first_head + number % heads
@@ -97,9 +97,7 @@ def find_rows(
 @triton.jit
 def own_sight(rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.tensor) -> Sight:
     """For a piece that is not shared."""
-    token = piece.request.first_token + new
-    position = visibility.cached(piece.request) + visibility.depth(rule, masks, token, live, new)
-    return Sight(rule, piece.request, piece.end, token, live, position)
+    return visibility.sight_of(rule, masks, piece.request, piece.end, new, live)
 
 
 @triton.jit
@@ -113,7 +111,9 @@ def any_sight(schedule: Schedule, rule: Rule, inputs: Inputs, piece: Piece, new:
     if inputs.scoring.slopes is not None:
         cached, new = tl.where(shared, visibility.cached(member.request), cached), tl.where(shared, member.new, new)
     position = cached + visibility.depth(rule, inputs.masks, token, live, new)
-    return Sight(rule, piece.request, piece.end, token, live, position)
+    return Sight(
+        rule, piece.request, piece.end, token, live, position, visibility.ahead(rule, inputs.masks.spans, token)
+    )
 
 
 @triton.jit

@@ -48,17 +48,18 @@ def for_attention(
     v: Variant, gpu: Gpu, settings: DecodeSettings, keys: int, tile: int, side_by_side: bool, invariant: bool
 ) -> Policy:
     """`keys` are in a tile of the general settings."""
-    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 or v.compact else 4 if v.fp32 else 2
+    channels, size = v.head_dim + v.value_dim, 1 if v.fp8 or v.compact or v.ds_mla else 4 if v.fp32 else 2
+    stored = v.head_dim if v.latent else channels
     rate = 0.9 * gpu.bytes_per_second  # beside prefill, which takes some of it and much of the power
-    memory = size * gpu.processors * _PROCESSOR_FLOPS / (256 * rate)
-    padding = (v.head_width + v.value_width) / channels
+    memory = size * (stored / channels) * gpu.processors * _PROCESSOR_FLOPS / (256 * rate)
+    padding = (v.head_width + v.tail_width + v.value_width) / channels
     starting = 76_000 / channels  # about 4 µs
     costs = Costs(starting, starting, part=200.0, decode=0.5 * size * padding, memory=memory, caution=0.15, wide=0.95)
     return Policy(
         v.q_heads,
         v.kv_heads,
         gpu.processors,
-        _L2_BYTES // (channels * size),
+        _L2_BYTES // (stored * size),
         costs,
         1 if invariant else settings.short_len,
         settings.low.rows // settings.low.heads,

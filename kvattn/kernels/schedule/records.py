@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels.runtime.views import Pointer
-from kvattn.kernels.tiles.visibility import Request, Rule
+from kvattn.kernels.runtime.views import Pointer, search
+from kvattn.kernels.tiles.visibility import ChunkedRule, Request, Rule
 
 # Words of the header.
 TOKENS = tl.constexpr(0)
@@ -118,13 +118,14 @@ def header(schedule: Schedule, WORD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def read_rule(schedule: Schedule) -> Rule:
-    return Rule(*load_words(schedule.data + RULE, _RULE_WORDS, None))
+def read_rule(schedule: Schedule, V: tl.constexpr) -> Rule:
+    left, right, kind = load_words(schedule.data + RULE, _RULE_WORDS, None)
+    return ChunkedRule(left, right, kind, V.chunk) if V.chunk else Rule(left, right, kind)  # type: ignore[return-value]
 
 
 @triton.jit
 def write_rule(schedule: Schedule, rule: Rule) -> None:
-    store_words(schedule.data + RULE, rule, None)
+    store_words(schedule.data + RULE, (rule.left, rule.right, rule.kind), None)
 
 
 @triton.jit
@@ -226,14 +227,3 @@ def nest(words: tl.tuple) -> tl.tuple:
     for word in tl.static_range(_REQUEST_WORDS, len(words)):
         fields = fields + (words[word],)  # type: ignore[assignment]
     return fields
-
-
-@triton.jit
-def search(first: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """For each `value`, the last of `count` ascending words that is at most it."""
-    low = value * 0
-    while count > 1:
-        half = count >> 1
-        low = tl.where(tl.load(first + (low + half) * STRIDE) <= value, low + half, low)
-        count -= half
-    return low

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kvattn.kernels.runtime.views import search
 from kvattn.kernels.schedule import policy as policies
 from kvattn.kernels.schedule.batch import AT_ONCE, FEWER_AT_ONCE, one_pass, run_on
 from kvattn.kernels.schedule.ledger import (
@@ -30,7 +31,7 @@ from kvattn.kernels.schedule.ledger import (
 )
 from kvattn.kernels.schedule.long import Division
 from kvattn.kernels.schedule.policy import Policy
-from kvattn.kernels.schedule.records import NONE, Piece, Schedule, search, write_piece
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, write_piece
 from kvattn.kernels.tiles.visibility import Request
 
 _INVARIANT_PARTS = tl.constexpr(policies.INVARIANT_PARTS)

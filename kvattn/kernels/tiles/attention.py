@@ -20,12 +20,13 @@ class Inputs(NamedTuple):
     table: Matrix
     scoring: Scoring
     masks: Masks
+    q_tail: Rows | None = None  # of latent queries, whose main slab is `q`
 
 
 class Query(NamedTuple):
     """A tile of query rows."""
 
-    q: tl.tensor
+    q: tl.tensor  # or a tuple of latent slabs
     head: tl.tensor  # one for each row, as is the scale
     scale: tl.tensor
     kv_head: tl.tensor
@@ -34,7 +35,11 @@ class Query(NamedTuple):
 
 @triton.jit
 def load_query(inputs: Inputs, sight: Sight, head: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> Query:
-    q = load_rows(row_starts(inputs.q, sight.token, head), sight.live, V.head_dim, V.head_width)
+    q = load_rows(row_starts(inputs.q, sight.token, head), sight.live, V.head_dim - V.tail_dim, V.head_width)
+    if V.tail_dim:
+        q = q, load_rows(row_starts(inputs.q_tail, sight.token, head), sight.live, V.tail_dim, V.tail_width)
+    elif V.latent:
+        q = (q,)
     scale = tl.full(head.shape, inputs.scoring.scale, tl.float32)
     q, scale = formats.fit_queries(q, scale, inputs.cache.k, kv_head, V)
     return Query(q, head, scale, kv_head, sight)
@@ -101,23 +106,27 @@ def attend_tile(
     row: tl.tensor,
     V: tl.constexpr,
     EDGE: tl.constexpr,
+    listed: tl.tensor = None,
 ) -> State:
-    """Attend to the keys from `start`, each in its `page` and `row`.
+    """Attend to the keys from `start`, or to those `listed` from there, each in its `page` and `row`.
 
     Only an `EDGE` tile may hold one that a query cannot see. A page outside the cache counts as zeros, unread.
     """
-    key, sight = tl.arange(0, page.shape[0]), query.sight
+    ROWS: tl.constexpr = query.head.shape[0]
+    key, sight = tl.arange(0, page.shape[0]) if listed is None else listed, query.sight
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
+    if V.unpaged:  # the one page starts at its number, and ends with the tensor
+        present &= page.to(tl.uint32) + row < tl.cast(inputs.cache.k.count, tl.uint32)
     if EDGE:  # the rest of a page may hold anything, and 0 x NaN is NaN
         present &= key < sight.end - start
         if V.windowed:
             present &= key >= visibility.first_owned(sight.rule, sight.request) - start
-    k, v = formats.load(inputs.cache, page, row, query.kv_head, present, V, query.q.shape[0])
+    k, v = formats.load(inputs.cache, page, row, query.kv_head, present, V, ROWS)
 
     logits = _score(formats.products(query.q, k, V), query, inputs, start + key[None, :], V)
     if EDGE:
         hides = True  # a low tile has too few scores for a branch to pay
-        if query.q.shape[0] > 16:
+        if ROWS > 16 and listed is None:
             inner, outer = visibility.seen_by_all(sight.rule, inputs.masks, sight.request, 0, sight.request.q_len - 1)
             hides = (start < inner) | (start + page.shape[0] > tl.minimum(outer, sight.end))
         if hides:

@@ -7,8 +7,11 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Pointer, store_rows
-from kvattn.kernels.tiles.softmax import State
+from kvattn.kernels.runtime.views import Pointer, load_rows, store_rows
+from kvattn.kernels.tiles import softmax
+from kvattn.kernels.tiles.softmax import NEVER, State
+
+_IN_FLIGHT = tl.constexpr(64 * 128)  # floats that a program loads before it needs the first
 
 
 class Parts(NamedTuple):
@@ -50,3 +53,27 @@ def store_mass(parts: Parts, row: tl.tensor, live: tl.tensor, state: State, V: t
     _, offset = part_starts(parts, row, V)
     tl.store(offset, state.offset, live)
     tl.store(offset + 1, state.total, live)
+
+
+@triton.jit
+def merge_parts(
+    parts: Parts, first: tl.tensor, count: tl.tensor, most: tl.tensor, STRIDE: tl.constexpr, V: tl.constexpr
+) -> State:
+    """For each row, `count` parts from `first` on, `STRIDE` apart. `most` is the largest count."""
+    BLOCK: tl.constexpr = max(_IN_FLIGHT // (first.shape[0] * max(V.value_width, 128)), 1)
+    state = softmax.empty_state(first.shape[0], V.value_width)
+    for start in range(0, most, BLOCK):
+        values_at, offset_at = part_starts(parts, first + start * STRIDE, V)
+        loaded, top = (), state.offset
+        for index in tl.static_range(BLOCK):
+            live = index < count - start
+            weighted = load_rows(values_at + index * STRIDE * V.value_width, live, V.value_width, V.value_width)
+            offset = tl.load(offset_at + 2 * index * STRIDE, live, other=NEVER)
+            total = tl.load(offset_at + (2 * index * STRIDE + 1), live, other=0.0)
+            loaded = loaded + ((weighted, offset, total),)  # type: ignore[assignment]
+        for index in tl.static_range(BLOCK):
+            top = tl.maximum(top, loaded[index][1])
+        state = softmax.faded(state, top)
+        for index in tl.static_range(BLOCK):
+            state = softmax.add(state, softmax.faded(State(*loaded[index]), top))
+    return state

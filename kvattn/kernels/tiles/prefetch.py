@@ -8,6 +8,7 @@ import triton.language as tl
 
 from kvattn.kernels.runtime.views import Pages, matrix_row, slot_starts
 from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.formats import ds_mla
 
 _KEYS = tl.constexpr(64)  # more would hold up the loads that follow the wait
 _LINE_BYTES = tl.constexpr(128)
@@ -21,11 +22,14 @@ def prefetch(
     keys = (begin + tl.arange(0, _KEYS)).to(tl.uint32)
     page = tl.load(matrix_row(inputs.table, table_row) + keys // V.page_size, keys < end.to(tl.uint32), other=-1)
     present = page.to(tl.uint32) < tl.cast(inputs.cache.k.count, tl.uint32)
-    if V.compact is None:
-        _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.head_dim, V.head_width)
+    if V.compact is None and not V.ds_mla:
+        if not V.latent:
+            _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.head_dim, V.head_width)
+        elif V.tail_dim:
+            _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, V.tail_dim, V.tail_width)
         _prefetch_rows(inputs.cache.v, page, keys % V.page_size, kv_head, present, V.value_dim, V.value_width)
     else:
-        ROW: tl.constexpr = V.compact.row_bytes
+        ROW: tl.constexpr = ds_mla.ROW_BYTES if V.ds_mla else V.compact.row_bytes
         _prefetch_rows(inputs.cache.k, page, keys % V.page_size, kv_head, present, ROW, triton.next_power_of_2(ROW))
 
 

@@ -80,14 +80,19 @@ def cos_sin(angles: Rotation, position: tl.tensor, V: tl.constexpr, P: tl.conste
         sin = tl.load(at + P.pairs, listed, other=0.0).to(tl.float32)
     else:
         steps = tl.load(angles.data + (2 * pair + 1 if P.interleaved else P.pairs + pair), pair < P.pairs, other=0)
-        angle = ((steps * position.to(tl.int64)) >> 32).to(tl.int32).to(tl.float32) * _RADIANS
-        if V.cuda:  # from -pi to pi, where these angles lie, the one-instruction versions are within 5e-7
-            cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
-            sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
-        else:
-            cos, sin = tl.cos(angle), tl.sin(angle)
-        cos, sin = cos * angles.gain, sin * angles.gain
+        cos, sin = cos_sin_by(steps, position, angles.gain, V)
     return cos, sin
+
+
+@triton.jit
+def cos_sin_by(steps: tl.tensor, position: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    angle = ((steps * position.to(tl.int64)) >> 32).to(tl.int32).to(tl.float32) * _RADIANS
+    if V.cuda:  # from -pi to pi, where these angles lie, the one-instruction versions are within 5e-7
+        cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+        sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+    else:
+        cos, sin = tl.cos(angle), tl.sin(angle)
+    return cos * gain, sin * gain
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Which keys may this row see? The schedule and every attention kernel ask here.
 
-A row at position `p` sees the band of keys from `p - left` to `p + right`. A mask or a tree then hides some of its
-request's new tokens, and packed bits may hide any key. `kvattn.providers.torch.visibility` is the twin.
+A row at position `p` sees the band of keys from `p - left` to `p + right`. A span extends that to the right, and a
+chunk cuts both sides. A mask or a tree then hides some of its request's new tokens, and packed bits may hide any key.
+`kvattn.providers.torch.visibility` is the twin.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels.runtime.views import Matrix, Pointer, matrix_row
+from kvattn.kernels.runtime.views import Matrix, Pointer, matrix_row, search
 from kvattn.kernels.tiles.softmax import NEVER
 
 # What rules a step's new tokens, besides the band.
@@ -32,6 +33,22 @@ class Rule(NamedTuple):
     kind: tl.tensor  # PLAIN, MASK or TREE
 
 
+class ChunkedRule(NamedTuple):
+    """A `Rule` for layers with chunks. It is a type of its own, since Triton cannot return a field that is None."""
+
+    left: tl.tensor
+    right: tl.tensor
+    kind: tl.tensor
+    chunk: tl.tensor
+
+
+class Spans(NamedTuple):
+    """As `kvattn.planning.spans` lists them."""
+
+    data: Pointer  # int32 [2, entries]
+    entries: int
+
+
 class Bits(NamedTuple):
     """A packed mask over all keys: token `t` may see key `j` if bit `starts[t] + j` is set."""
 
@@ -45,6 +62,7 @@ class Masks(NamedTuple):
     mask: Matrix | None  # [tokens, new tokens]
     tree: Pointer | None  # as `Step.tree`
     bits: Bits | None
+    spans: Spans | None
 
 
 class Sight(NamedTuple):
@@ -56,6 +74,7 @@ class Sight(NamedTuple):
     token: tl.tensor  # from here on, one for each row
     live: tl.tensor
     position: tl.tensor
+    ahead: tl.tensor  # the width of its band to the right; one for all, without spans
 
 
 @triton.jit
@@ -65,9 +84,49 @@ def cached(request: Request) -> tl.tensor:
 
 
 @triton.jit
+def sight_of(rule: Rule, masks: Masks, request: Request, end: tl.tensor, new: tl.tensor, live: tl.tensor) -> Sight:
+    """Of some of a request's new tokens."""
+    token = request.first_token + new
+    position = cached(request) + depth(rule, masks, token, live, new)
+    return Sight(rule, request, end, token, live, position, ahead(rule, masks.spans, token))
+
+
+@triton.jit
+def ahead(rule: Rule, spans: Spans, token: tl.tensor) -> tl.tensor:
+    """No token's band ends before that of an earlier token of its request, since a span that passes it holds it."""
+    width = rule.right
+    if spans is not None:
+        end = tl.load(spans.data + spans.entries + search(spans.data, 1, spans.entries, token))
+        width = tl.maximum(end - 1 - token, width)
+    return width
+
+
+@triton.jit
+def _lowest(rule: Rule, position: tl.tensor) -> tl.tensor:
+    low = position - rule.left
+    if len(rule) > 3:
+        low = tl.maximum(low, _chunk_start(rule, position))
+    return low
+
+
+@triton.jit
+def _highest(rule: Rule, position: tl.tensor, width: tl.tensor) -> tl.tensor:
+    high = position + width
+    if len(rule) > 3:
+        high = tl.minimum(high, _chunk_start(rule, position) + rule.chunk - 1)  # type: ignore[attr-defined]
+    return high
+
+
+@triton.jit
+def _chunk_start(rule: ChunkedRule, position: tl.tensor) -> tl.tensor:
+    """A row before its request's first key is in a chunk that has none."""
+    return tl.where(position < 0, -rule.chunk, position // rule.chunk * rule.chunk)
+
+
+@triton.jit
 def first_owned(rule: Rule, request: Request) -> tl.tensor:
     """Keys before this one are left of every window, and may hold anything."""
-    return tl.maximum(cached(request) - rule.left, 0)
+    return tl.maximum(_lowest(rule, cached(request)), 0)
 
 
 @triton.jit
@@ -85,10 +144,13 @@ def row_reach(rule: Rule, request: Request) -> tuple[tl.tensor, tl.tensor, tl.te
 
 
 @triton.jit
-def seen_by_any(rule: Rule, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def seen_by_any(
+    rule: Rule, spans: Spans, request: Request, first: tl.tensor, last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The range of keys outside which the new tokens from `first` to `last` see none."""
-    low = tl.maximum(cached(request) + tl.where(rule.kind == TREE, 0, first) - rule.left, 0)
-    return low, tl.maximum(tl.minimum(cached(request) + last + rule.right + 1, request.kv_len), low)
+    low = tl.maximum(_lowest(rule, cached(request) + tl.where(rule.kind == TREE, 0, first)), 0)
+    high = _highest(rule, cached(request) + last, ahead(rule, spans, request.first_token + last))
+    return low, tl.maximum(tl.minimum(high + 1, request.kv_len), low)
 
 
 @triton.jit
@@ -96,12 +158,12 @@ def seen_by_all(
     rule: Rule, masks: Masks, request: Request, first: tl.tensor, last: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A range of keys that each of those tokens sees whole, so that a tile within it needs no `hide`."""
-    high = tl.minimum(cached(request) + first + rule.right + 1, request.kv_len)
+    high = tl.minimum(_highest(rule, cached(request) + first, rule.right) + 1, request.kv_len)
     if masks.mask is not None or masks.tree is not None:
         high = tl.minimum(high, tl.where(rule.kind == PLAIN, high, cached(request)))
     if masks.bits is not None:
         high = tl.minimum(high, 0)
-    return cached(request) + last - rule.left, high
+    return _lowest(rule, cached(request) + last), high
 
 
 @triton.jit
@@ -132,12 +194,12 @@ def hide(
     The keys are `base + column`, each `[1, keys]` or a scalar. Columns that are constants need no registers.
     """
     rule, position = sight.rule, sight.position[:, None]
-    last = position + rule.right
+    last = _highest(rule, position, sight.ahead if masks.spans is None else sight.ahead[:, None])
     if masks.tree is not None:  # an ancestor may be stored anywhere among the drafts
         last = tl.where(rule.kind == TREE, sight.end, last)
     visible = column <= tl.minimum(last, sight.end - 1) - base
     if V.windowed:
-        visible &= column >= position - rule.left - base
+        visible &= column >= _lowest(rule, position) - base
 
     keys, token, live = base + column, sight.token[:, None], sight.live[:, None]
     new = keys - cached(sight.request)
@@ -150,7 +212,7 @@ def hide(
         own = _node(masks, token, _ENTER, live)
         ancestor = (_node(masks, draft, _ENTER, is_draft) <= own) & (own < _node(masks, draft, _EXIT, is_draft))
         if V.windowed:
-            ancestor &= key_positions(sight, masks, keys) >= position - rule.left
+            ancestor &= key_positions(sight, masks, keys) >= _lowest(rule, position)
         visible &= ancestor | ~is_draft
     if masks.bits is not None:
         bit = tl.load(masks.bits.starts + token, live, other=0) + keys

@@ -27,6 +27,8 @@ def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str |
     if not card.hopper:
         name = {"cuda": f"sm_{card.arch}", "interpreter": "Triton's interpreter"}.get(card.backend, card.arch)
         return f"its kernel is for sm_90, and this is {name}"
+    if spec.latent:
+        return "its kernel does not read latent keys"
     if spec.kv_format:
         return f"its kernel does not read kv_format {spec.kv_format!r}"
     if spec.dtype == torch.float32:
@@ -55,7 +57,7 @@ class HopperProvider(TritonProvider):
         super().__init__(spec, page_size, device)
         self._strict = self.needs_aligned_cache = strict
         self._failure: str | None = None
-        self._tiles = [tuning.hopper_tile(self.variant, spec.window, masked) for masked in (False, True)]
+        self._tiles = [tuning.hopper_tile(self.variant, spec.window or spec.chunk, masked) for masked in (False, True)]
 
     def check(self, call: Call[GpuWork]) -> None:
         if self._strict and not call.layer.aligned:
@@ -80,7 +82,7 @@ class HopperProvider(TritonProvider):
         return super()._run_prefill(call, inputs, result, most_pieces)
 
     def _run_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
-        kernel, work, (mask, tree, bits) = _kernel(), call.work, inputs.masks
+        kernel, work, (mask, tree, bits, _) = _kernel(), call.work, inputs.masks
         tile = self._tiles[not (call.slopes is None and mask is None and tree is None and bits is None)]
         memo: dict[Any, Any] = {} if call.layer.memo is None else call.layer.memo
         if (maps := memo.get(key := (tile.keys, self.page_size))) is None:

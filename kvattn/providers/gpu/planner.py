@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.schedule.space import Bounds, Space
 from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.parts import Parts
-from kvattn.kernels.tiles.visibility import Rule
+from kvattn.kernels.tiles.visibility import ChunkedRule, Rule
 from kvattn.planning import arrays
 from kvattn.planning.step import DERIVED, Limits, Step
 from kvattn.providers.base import sharing_obstacle
@@ -106,7 +106,8 @@ class Planner:
             work = GpuWork(*self._allocate(bounds, mode, shares), scoring, False, mode, table)
         work.mode, work.table, work.queried = mode, table, queried
 
-        rule = Rule(step.left, step.right, rule_kind(step))
+        band = step.left, step.right, rule_kind(step)
+        rule: Any = ChunkedRule(*band, step.chunk) if step.chunk else Rule(*band)
         given = int(step.slot_count != DERIVED), int(step.position_count != DERIVED)
         limits = step.max_tokens, step.max_query_len, step.max_kv_len
         batch = Batch(step.query_start, step.kv_lens, requests, *limits, rule, *given, step.table_rows)

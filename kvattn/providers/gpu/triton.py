@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from kvattn.cache.layer import Layer
-from kvattn.common import checks
-from kvattn.formats import Compact
+from kvattn.common import checks, slabs
+from kvattn.common.slabs import Heads, Slabs
 from kvattn.kernels.decode import decode
 from kvattn.kernels.merge import merge
+from kvattn.kernels.picked import Lists, attend_picked
 from kvattn.kernels.prefill import prefill
 from kvattn.kernels.runtime import gpu, tuning
 from kvattn.kernels.runtime.variant import Variant
@@ -16,15 +17,16 @@ from kvattn.kernels.runtime.views import Cache, Matrix, Pages, Result, Rows, Sin
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.rotary import Pairing, Rotation
 from kvattn.kernels.tiles.scores import Scoring
-from kvattn.kernels.tiles.visibility import Bits, Masks
+from kvattn.kernels.tiles.slabs import SlabRows
+from kvattn.kernels.tiles.visibility import Bits, Masks, Spans
 from kvattn.kernels.write import Entries, Places, Queries, write
 from kvattn.planning.step import Limits, Step
-from kvattn.providers.base import Call, Provider
+from kvattn.providers.base import Call, NewKeys, Provider
 from kvattn.providers.gpu import describe
 from kvattn.providers.gpu.planner import GpuWork, Planner, rule_kind
 from kvattn.spec import AttentionSpec
 
-_NO_MASKS = Masks(None, None, None)
+_NO_MASKS = Masks(None, None, None, None)
 
 
 class TritonProvider(Provider[GpuWork]):
@@ -43,7 +45,8 @@ class TritonProvider(Provider[GpuWork]):
             spec.soft_cap,
             spec.window is not None,
             spec.summary.block_size if spec.summary else 0,
-            spec._format if isinstance(spec._format, Compact) else None,
+            spec._format,
+            spec.chunk or 0,
         )
         self._planner = Planner(spec, self.variant, self.gpu, device, self.persistent)
         self._summaries = self._planner.summaries
@@ -63,28 +66,19 @@ class TritonProvider(Provider[GpuWork]):
     def plan(self, step: Step, reserved: GpuWork | None) -> GpuWork:
         return self._planner.plan(step, reserved)
 
-    def prepare(
-        self,
-        step: Step,
-        work: GpuWork,
-        layer: Layer,
-        q: torch.Tensor | None,
-        kv: tuple[torch.Tensor, torch.Tensor] | None,
-    ) -> torch.Tensor | None:
-        queries = None if q is None else Queries(Rows.of(q), Rows.of(q.new_empty(q.shape)))
+    def prepare(self, step: Step, work: GpuWork, layer: Layer, q: Heads | None, kv: NewKeys | None) -> Heads | None:
+        queries, rotated = (None, None) if q is None else self._queries(q)
         entries = self._entries(layer, kv) if kv else None
-        tokens = entries.k.tokens if entries else queries.source.tokens if queries else 0
+        tokens = slabs.first(kv[0]).shape[0] if kv else 0 if q is None else slabs.first(q).shape[0]
         found = torch.empty(tokens, dtype=torch.int64, device=self.device) if self._summaries and kv else None
         given, schedule = (self._given(step.slots), self._given(step.positions)), work.space.schedule
         places = Places(*given, schedule, work.table, found=found)
         write(self.gpu, self.variant, tokens, places, self._rotary, queries, entries)
         if self._summaries and entries and found is not None:
             self._summaries.summarise(layer, entries.cache.k, found, schedule)
-        return queries.rotated.data if queries else None
+        return rotated
 
-    def store(
-        self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor], slots: torch.Tensor, positions: torch.Tensor | None
-    ) -> None:
+    def store(self, layer: Layer, kv: NewKeys, slots: torch.Tensor, positions: torch.Tensor | None) -> None:
         places, entries = Places(slots, self._given(positions)), self._entries(layer, kv)
         write(self.gpu, self.variant, slots.shape[0], places, self._rotary, None, entries)
         if self._summaries:
@@ -95,18 +89,25 @@ class TritonProvider(Provider[GpuWork]):
             self._summaries.summarise(layer, self._cache(layer).k, slots, None)
 
     def attend(self, call: Call[GpuWork]) -> None:
-        step, work, q = call.step, call.work, Rows.of(call.q)
+        step, work = call.step, call.work
+        q, q_tail = self._slabs(call.q) if self.spec.latent else (Rows.of(call.q), None)
         if not q.tokens:
             return
-        masks = _NO_MASKS
-        if step.mask is not None or step.tree is not None or step.bits is not None:
-            masks = Masks(
-                None if step.mask is None else Matrix.of(step.mask), step.tree, step.bits and Bits(*step.bits)
-            )
-        inputs = Inputs(q, self._cache(call.layer), work.table, Scoring(call.scale, call.slopes), masks)
+        inputs = Inputs(q, self._cache(call.layer), work.table, Scoring(call.scale, call.slopes), _masks(step), q_tail)
         result = Result(Rows.of(call.out), call.lse, Sinks.of(call.sinks))
-        schedule, launches = work.space.schedule, self._planner.launches(step, work, q.tokens)
+        if call.picked is None:
+            self._attend_scheduled(call, inputs, result)
+        else:
+            lists = Lists(Matrix.of(call.picked), call.picked.shape[1], rule_kind(step))
+            settings, schedule = self._planner.general.settings, work.space.schedule
+            invariant = self.spec.batch_invariant
+            attend_picked(self.gpu, self.variant, settings, schedule, inputs, lists, result, work.parts, invariant)
+        if result.out.data is not call.out:
+            call.out.copy_(result.out.data)
 
+    def _attend_scheduled(self, call: Call[GpuWork], inputs: Inputs, result: Result) -> None:
+        step, work = call.step, call.work
+        schedule, launches = work.space.schedule, self._planner.launches(step, work, inputs.q.tokens)
         if launches.long_pieces:
             self._run_prefill(call, inputs, result, launches.long_pieces)
         picks = self._summaries.pick(work.scoring, call, inputs, result) if self._summaries and work.scoring else None
@@ -115,8 +116,6 @@ class TritonProvider(Provider[GpuWork]):
             decode(self.gpu, self.variant, launches.decode, schedule, inputs, result, work.parts, picks, beside)
         if launches.merge:
             merge(self.gpu, self.variant, schedule, work.parts, result, launches.longest, rule_kind(step))
-        if result.out.data is not call.out:
-            call.out.copy_(result.out.data)
 
     def counts(self, step: Step, work: GpuWork) -> torch.Tensor:
         return describe.counts(work)
@@ -135,14 +134,41 @@ class TritonProvider(Provider[GpuWork]):
     def _cache(self, layer: Layer) -> Cache:
         memo: dict[Any, Any] = {} if layer.memo is None else layer.memo
         if (cache := memo.get("views")) is None:
+            keys, aligned, tail = layer.keys, layer.aligned, self.variant.tail_dim
+            if tail and not layer.compact:
+                keys = keys[..., -tail:]
+                aligned &= checks.is_aligned(keys)
             cache = memo["views"] = Cache(
-                Pages.of(layer.keys, self._unit_scale if layer.k_scale is None else layer.k_scale, layer.aligned),
+                Pages.of(keys, self._unit_scale if layer.k_scale is None else layer.k_scale, aligned),
                 Pages.of(layer.values, self._unit_scale if layer.v_scale is None else layer.v_scale, layer.aligned),
             )
         return cache
 
-    def _entries(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> Entries:
+    def _queries(self, q: Any) -> tuple[Queries, Heads]:
+        """And where they will be once rotated."""
+        if not self.spec.latent:
+            rotated = q.new_empty(q.shape)
+            return Queries(Rows.of(q), Rows.of(rotated)), rotated
+        main, tail = slabs.split(q, self.spec.value_dim)
+        turns_main = self.turns is not None and self.turns.first < self.spec.value_dim
+        turned = Slabs(main.new_empty(main.shape) if turns_main else main, tail.new_empty(tail.shape))
+        return Queries(self._slabs(q), SlabRows.of(turned)), turned
+
+    def _entries(self, layer: Layer, kv: Any) -> Entries:
+        if self.spec.latent:
+            return Entries(self._slabs(kv[0]), None, self._cache(layer))
         return Entries(Rows.of(kv[0]), Rows.of(kv[1]), self._cache(layer))
+
+    def _slabs(self, heads: Heads) -> SlabRows:
+        return SlabRows.of(slabs.split(heads, self.spec.value_dim))
 
     def _given(self, values: torch.Tensor | None) -> torch.Tensor:
         return self._no_places if values is None else values
+
+
+def _masks(step: Step) -> Masks:
+    mask, tree, bits, spans = step.mask, step.tree, step.bits, step.spans
+    if mask is None and tree is None and bits is None and spans is None:
+        return _NO_MASKS
+    listed = None if spans is None else Spans(spans, spans.shape[1])
+    return Masks(None if mask is None else Matrix.of(mask), tree, bits and Bits(*bits), listed)

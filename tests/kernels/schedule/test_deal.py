@@ -53,7 +53,7 @@ def plan(spec, requests, tables=None, static=False):
 
 @triton.jit
 def spell_out(schedule, out, V: tl.constexpr, T: tl.constexpr):
-    piece, kv_head = pieces.find_long_piece(schedule, records.read_rule(schedule), tl.program_id(0), V, T)
+    piece, kv_head = pieces.find_long_piece(schedule, records.read_rule(schedule, V), None, tl.program_id(0), V, T)
     fields = piece.request.index, kv_head, piece.start * V.group + piece.skip, piece.begin, piece.end, piece.part
     records.store_words(out + 6 * tl.program_id(0), fields, None)
 

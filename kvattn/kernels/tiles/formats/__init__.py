@@ -1,13 +1,14 @@
 """How a tile of tokens is stored: all that the portable kernels know of formats. `kvattn.formats` is its twin.
 
-Attention calls the first six in order. Each leaves the work to `floats`, which serves fp8 too, or to `compact`.
+Attention calls the first six in order. Each leaves the work to `floats`, which serves fp8 too, to `compact` or to
+`latent`.
 """
 
 import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.views import Cache, Pages
-from kvattn.kernels.tiles.formats import compact, floats
+from kvattn.kernels.tiles.formats import compact, floats, latent
 
 
 @triton.jit
@@ -15,7 +16,13 @@ def fit_queries(
     q: tl.tensor, scale: tl.tensor, keys: Pages, kv_head: tl.tensor, V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The queries as `products` takes them, and each row's scale for those products."""
-    return floats.fit_queries(q, scale, keys, kv_head, V) if V.compact is None else compact.fit_queries(q, scale, V)
+    if V.latent:
+        q, scale = latent.fit_queries(q, scale, keys, kv_head, V)
+    elif V.compact is None:
+        q, scale = floats.fit_queries(q, scale, keys, kv_head, V)
+    else:
+        q, scale = compact.fit_queries(q, scale, V)
+    return q, scale
 
 
 @triton.jit
@@ -29,7 +36,10 @@ def load(
     ROWS: tl.constexpr,
 ) -> tl.tuple:
     """A tile's keys and its values, in the form that suits `ROWS` queries. One that is not `present` is zeros."""
-    if V.compact is None:
+    if V.latent:
+        k = latent.load(cache, page, row, head, present, V)
+        v = k[0]
+    elif V.compact is None:
         k, v = floats.load(cache, page, row, head, present, V, ROWS)
     else:
         k, v = compact.load(cache.k, page, row, head, present, V)
@@ -39,7 +49,13 @@ def load(
 @triton.jit
 def products(q: tl.tensor, k: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """float32 `[rows, keys]`."""
-    return tl.dot(q, tl.trans(k), input_precision="ieee") if V.compact is None else compact.products(q, k, V)
+    if V.latent:
+        sums = latent.products(q, k, V)
+    elif V.compact is None:
+        sums = tl.dot(q, tl.trans(k), input_precision="ieee")
+    else:
+        sums = compact.products(q, k, V)
+    return sums
 
 
 @triton.jit
@@ -51,7 +67,9 @@ def top(scores: tl.tensor, unit: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl
 @triton.jit
 def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """`sums * fade + weights @ v`, in the format's own units."""
-    if V.compact is None:
+    if V.latent:
+        sums = latent.add_values(sums, fade, weights, v, V)
+    elif V.compact is None:
         sums = floats.add_values(sums, fade, weights, v, V)
     else:
         sums = compact.add_values(sums, fade, weights, v, V)

@@ -29,13 +29,13 @@ def load(
     V: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    k = _load_tile(slot_starts(cache.k, page, row, head), present, V, V.head_dim, V.head_width)
+    k = load_tile(slot_starts(cache.k, page, row, head), present, V, V.head_dim, V.head_width)
     starts = slot_starts(cache.v, page, row, head)
     # Shared memory can transpose only 16-bit elements, so a low tile reads fp8 values two channels at a time.
     if V.fp8_pairs and cache.v.aligned and ROWS == 16:
         v = load_rows(starts.to(tl.pointer_type(tl.uint16)), present, V.value_dim // 2, V.value_width // 2)
     else:
-        v = _load_tile(starts, present, V, V.value_dim, V.value_width)
+        v = load_tile(starts, present, V, V.value_dim, V.value_width)
     return k, v
 
 
@@ -66,7 +66,7 @@ def read_keys(
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     starts: tl.tensor, present: tl.tensor, V: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     tile = load_rows(starts, present, DIM, WIDTH)
