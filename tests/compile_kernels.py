@@ -22,10 +22,10 @@ TARGETS = {
     "gfx942": ("hip", "gfx942", 304, 64 << 10),
 }
 KERNELS = {"_deal", "_claim", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
-KERNELS |= launch_ops.KERNELS
+KERNELS |= {"_write_latent", "_attend_picked", "_merge_picked", *launch_ops.KERNELS}
 
 
-def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, **options):
+def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, spans=False, **options):
     backend = AttentionBackend(
         spec, num_layers=1, num_pages=128, page_size=page_size, device="cpu", provider=options.pop("provider", "triton")
     )
@@ -40,8 +40,9 @@ def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, **options):
         )
         sight = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if mask else {}
         sight |= {"parents": [-1] * tokens} if tree else {}
+        sight |= {"spans": [[(0, tokens)]]} if spans else {}
         plan = backend.plan(AttentionMetadata([0, tokens], [tokens], [range(128)], **sight))
-        backend.forward(0, q, k, v, plan, **options)
+        backend.forward(0, q, k, None if spec.latent else v, plan, **options)
 
 
 def serve_summaries(spec, page_size, **options):
@@ -60,6 +61,16 @@ def serve_compact(llama, per_head, both):
         serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
     sparse = AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512))
     AttentionBackend(sparse, num_layers=1, num_pages=1, device="cpu", provider="triton").refresh_summaries(0, [0])
+
+
+def serve_latent(hopper):
+    """Each takes all the shared memory that its kind may have."""
+    rotary = Rotary(1e4, 128, dim=64, interleaved=True)
+    spec = AttentionSpec(16, 1, 576, torch.bfloat16, value_dim=512, latent=True, scale=0.1, rotary=rotary)
+    serve(replace(spec, num_q_heads=128), (1, 100))
+    serve(replace(spec, kv_format="fp8_ds_mla"), (1,), picked=torch.full((1, 2048), -1))
+    if hopper:
+        serve(replace(spec, head_dim=512, kv_dtype=torch.float8_e4m3fn), (1,))
 
 
 def merging_each_kind_once():
@@ -121,6 +132,7 @@ def compile_for(target, public=False):
         options = {"kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0, "summary": SummaryDecode(512, block_size=50)}
         serve_summaries(AttentionSpec(8, 1, 200, torch.float16, **options), 100, sinks=per_head)
         serve_compact(llama, per_head, both=target == "sm_90")
+        serve_latent(hopper=target == "sm_90")
         launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
         if target == "sm_90":
@@ -128,6 +140,7 @@ def compile_for(target, public=False):
                 wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve(llama, (100,), provider="hopper")
+            serve(replace(llama, chunk=50), (1, 100), spans=True, provider="hopper")
             serve(AttentionSpec(7, 1, 192, torch.bfloat16, value_dim=128), (1, 100), provider="hopper")
             crowded = AttentionSpec(8, 2, 256, torch.bfloat16, kv_dtype=torch.float8_e4m3fn, soft_cap=30.0)
             serve(crowded, (100,), tree=True, alibi_slopes=per_head, provider="hopper")

@@ -309,5 +309,5 @@ def _store(
 ) -> None:
     """As fp8, if there is a scale."""
     if scale is not None:
-        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), scale), V.fp8)
+        rows = fp8.narrow(tl.div_rn(rows.to(tl.float32), scale), V.fp8 == "e4m3")
     store_rows(starts, live, rows, DIM)

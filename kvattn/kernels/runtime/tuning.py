@@ -89,7 +89,7 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
 def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
     """On Hopper, four warps hold the sums of 16 heads, and two such programs share a processor. Eight warps hold 64."""
     roomy = gpu.hopper and not v.fp32
-    tallest = 64 if roomy and v.group > 16 else 16
+    tallest = 64 if roomy and v.group > 32 else 16
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
     tile = Tile(max(triton.next_power_of_2(heads), 16), heads, 32 if roomy else _keys(v, gpu))
     warps, per_processor = (8, 1) if tile.rows > 16 else (4, 2)

@@ -87,9 +87,9 @@ def _summarise(
     k = formats.read_keys(keys, starts, live, head, channel, V)
 
     low, high = tl.min(tl.where(live, k, float("inf")), 0), tl.max(tl.where(live, k, float("-inf")), 0)
-    centre = fp8.narrow((low + high) / 2, CENTRE.fp8)
+    centre = fp8.narrow((low + high) / 2, E4M3=True)
     offsets = tl.where(live, k - fp8.widen(centre, CENTRE).to(tl.float32)[None, :], 0.0)
-    step = fp8.narrow(tl.minimum(tl.maximum(tl.max(tl.abs(offsets), 0) * _STEP, _LEAST_STEP), _MOST_STEP), STEP.fp8)
+    step = fp8.narrow(tl.minimum(tl.maximum(tl.max(tl.abs(offsets), 0) * _STEP, _LEAST_STEP), _MOST_STEP), E4M3=False)
     far = tl.abs(offsets) > 2.5 * fp8.widen(step, STEP).to(tl.float32)[None, :]
     bits = (tl.where(offsets < 0, 0x80, 0) | tl.where(far, 0x08, 0)) >> token % 4
 

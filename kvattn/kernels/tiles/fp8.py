@@ -31,11 +31,11 @@ def divide_queries(q: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """float32 to bytes: to nearest even, saturating, and keeping NaN."""
-    MANTISSA: tl.constexpr = 3 if KIND == "e4m3" else 2
-    BIAS: tl.constexpr = 7 if KIND == "e4m3" else 15
-    LARGEST: tl.constexpr = 448.0 if KIND == "e4m3" else 57344.0
+def narrow(x: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
+    """float32 to e4m3 or e5m2, as bytes: to nearest even, saturating, and keeping NaN."""
+    MANTISSA: tl.constexpr = 3 if E4M3 else 2
+    BIAS: tl.constexpr = 7 if E4M3 else 15
+    LARGEST: tl.constexpr = 448.0 if E4M3 else 57344.0
     DROPPED: tl.constexpr = 23 - MANTISSA
     size = tl.minimum(tl.abs(x), LARGEST)
     bits = size.to(tl.int32, bitcast=True)

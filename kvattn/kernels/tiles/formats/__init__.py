@@ -68,7 +68,7 @@ def top(scores: tl.tensor, unit: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl
 def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """`sums * fade + weights @ v`, in the format's own units."""
     if V.latent:
-        sums = latent.add_values(sums, fade, weights, v, V)
+        sums = latent.add_values(sums, fade, weights, v)
     elif V.compact is None:
         sums = floats.add_values(sums, fade, weights, v, V)
     else:

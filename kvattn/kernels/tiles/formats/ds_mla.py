@@ -33,7 +33,7 @@ def store(starts: tl.tensor, live: tl.tensor, main: tl.tensor, tail: tl.tensor) 
     least = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True) * (1 / _LARGEST)
     rounded = (tl.maximum(least, _LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
     scales = tl.where(least < float("inf"), rounded.to(tl.float32, bitcast=True), least)
-    codes = fp8.narrow(tl.div_rn(groups, scales[:, :, None]).reshape(HEADS, _MAIN), "e4m3")
+    codes = fp8.narrow(tl.div_rn(groups, scales[:, :, None]).reshape(HEADS, _MAIN), E4M3=True)
     store_rows(starts, live, codes, _MAIN)
     store_rows((starts + _SCALES_AT).to(tl.pointer_type(tl.float32)), live, scales, _GROUPS)
     store_rows((starts + _TAIL_AT).to(tl.pointer_type(tl.bfloat16)), live, tail.to(tl.float32), _TAIL)

@@ -1,6 +1,7 @@
 """Tiles of latent keys: a tuple of the main slab and, if there is one, the tail. The main slab is also the values.
 
-Apart, 512 and 64 channels each fill a product, where 576 would be padded to 1,024.
+Apart, 512 and 64 channels each fill a product, where 576 would be padded to 1,024. Queries are the columns of
+both products: Hopper's have 64 rows, which channels fill however few the heads are.
 """
 
 import triton
@@ -9,9 +10,6 @@ import triton.language as tl
 from kvattn.kernels.runtime.views import Cache, Pages, slot_starts
 from kvattn.kernels.tiles import fp8
 from kvattn.kernels.tiles.formats import ds_mla, floats
-
-# Hopper's products have 64 rows. Fewer queries than that are the columns, so that channels fill the rows.
-_FULL_ROWS = tl.constexpr(64)
 
 
 @triton.jit
@@ -44,19 +42,13 @@ def load(
 
 @triton.jit
 def products(q: tl.tuple, k: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    TURNED: tl.constexpr = q[0].shape[0] < _FULL_ROWS
-    rows, columns = (k, q) if TURNED else (q, k)
-    sums = tl.dot(rows[0], tl.trans(columns[0]), input_precision="ieee")
+    sums = tl.dot(k[0], tl.trans(q[0]), input_precision="ieee")
     if V.tail_dim:
-        sums = tl.dot(rows[1], tl.trans(columns[1]), sums, input_precision="ieee")
-    return tl.trans(sums) if TURNED else sums
+        sums = tl.dot(k[1], tl.trans(q[1]), sums, input_precision="ieee")
+    return tl.trans(sums)
 
 
 @triton.jit
-def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if sums.shape[0] < _FULL_ROWS:
-        faded = tl.trans(sums) * fade[None, :]
-        sums = tl.trans(tl.dot(tl.trans(v), tl.trans(weights.to(v.dtype)), faded, input_precision="ieee"))
-    else:
-        sums = floats.add_values(sums, fade, weights, v, V)
-    return sums
+def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tensor:
+    faded = tl.trans(sums) * fade[None, :]
+    return tl.trans(tl.dot(tl.trans(v), tl.trans(weights.to(v.dtype)), faded, input_precision="ieee"))
