@@ -16,6 +16,7 @@ from kvattn.common.handles import Handled
 from kvattn.common.slabs import Heads
 from kvattn.metadata import AttentionMetadata, Cube, Matrix, Vector
 from kvattn.planning import arrays
+from kvattn.planning import step as steps
 from kvattn.planning.plan import Maker, Plan, StaticBuffers
 from kvattn.planning.step import Limits, make_step
 from kvattn.providers.base import Call
@@ -141,7 +142,7 @@ class AttentionBackend(Handled):
 
         `max_spans` is for each request. If its first step has no block table, none of its steps may have one.
         """
-        requests = checks.integer("max_requests", max_requests, 1, checks.MAX_REQUESTS)
+        requests = checks.integer("max_requests", max_requests, 1, steps.max_requests(self.spec))
         tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKENS)
         kv_len = checks.integer("max_kv_len", max_kv_len, 1, checks.MAX_CONTEXT)
         query_len = tokens if max_query_len is None else min(checks.integer("max_query_len", max_query_len), tokens)
@@ -266,8 +267,10 @@ class AttentionBackend(Handled):
 
         `return_selection` adds two results after the output and any LSE: the blocks attended, int32
         `[requests, kv_heads, budget]`, and an estimate of the attention mass missed, `[tokens, q_heads]`.
+        With drafts, the blocks are those of a request's last token.
         """
-        self._need_summary("summary_decode")
+        if self._need_summary("summary_decode").max_drafts and selected is not None:
+            raise ValueError("selected has one list for each request, so it cannot be combined with max_drafts")
         checks.instance("return_selection", return_selection, bool)
         if selected is not None and return_selection:
             raise ValueError("return_selection needs summaries to be read, and with selected none are: pass only one")

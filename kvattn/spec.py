@@ -31,7 +31,7 @@ class AttentionSpec:
         window: A row at position `p` sees key `j` only if `|j - p| < window`.
         chunk: It sees key `j` only if `j // chunk == p // chunk`.
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
-        summary: Turns on sparse attention for long requests with one new token.
+        summary: Turns on sparse attention for long requests that are decoding.
         batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
         share_prefixes: Requests whose block tables begin with the same pages read those once, where that pays.
     """

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from kvattn.common import checks
 
 MAX_BLOCK_SIZE = 128
+MAX_DRAFTS = 15
 # Scoring and selecting cost about as much as dense attention to this many keys of a lone request.
 _BREAK_EVEN = 16384
 
@@ -24,6 +25,8 @@ class SummaryDecode:
         local_window: The latest tokens. The window is widened to start on a block.
         dense_below: A request no longer than this, or than the budget, gets dense attention. The
             default is about where summaries start to be faster, and at most four times the budget.
+        max_drafts: A request with up to this many more new tokens than one is sparse too, and each gets what
+            decoding it alone would. A step that is not causal, or has a mask, parents or spans, keeps them dense.
     """
 
     budget: int
@@ -31,10 +34,11 @@ class SummaryDecode:
     block_size: int = 16
     local_window: int = 64
     dense_below: int | None = None
+    max_drafts: int = 0
 
     def __post_init__(self) -> None:
         bounds = {"budget": (1, checks.MAX_CONTEXT), "block_size": (1, MAX_BLOCK_SIZE)}
-        bounds["local_window"] = (1, checks.MAX_CONTEXT)
+        bounds |= {"local_window": (1, checks.MAX_CONTEXT), "max_drafts": (0, MAX_DRAFTS)}
         if self.dense_below is not None:
             bounds["dense_below"] = (0, checks.MAX_PAGES)
         for name, (low, high) in bounds.items():

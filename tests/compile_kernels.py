@@ -51,7 +51,8 @@ def serve_summaries(spec, page_size, **options):
     plan = backend.plan(AttentionMetadata([0, 1], [1], [[0]]))
     backend.write(0, k, k, plan)
     backend.summary_decode(0, q, plan, return_selection=True, **options)
-    backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
+    if not spec.summary.max_drafts:
+        backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
 def serve_compact(llama, per_head, both):
@@ -139,6 +140,7 @@ def compile_for(target, public=False):
             for dim, kv_dtype in ((128, torch.float8_e4m3fn), (256, torch.bfloat16)):  # the most shared memory
                 wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
+            serve_summaries(replace(llama, summary=SummaryDecode(4096, max_drafts=3)), 16)
             serve(llama, (100,), provider="hopper")
             serve(replace(llama, chunk=50), (1, 100), spans=True, provider="hopper")
             serve(AttentionSpec(7, 1, 192, torch.bfloat16, value_dim=128), (1, 100), provider="hopper")

@@ -50,7 +50,8 @@ def _warm_paged(
             for count in (1, 4096):
                 backend.attend(0, q, plan, picked=torch.full((tokens, count), -1), cache=cache, **call)
         if calls["selection"]:
-            backend.summary_decode(0, q, plan, selected=[[[0]]] * requests, cache=cache, **call)
+            if not (spec.summary and spec.summary.max_drafts):
+                backend.summary_decode(0, q, plan, selected=[[[0]]] * requests, cache=cache, **call)
             backend.summary_decode(0, q, plan, return_selection=True, cache=cache, **call)
     backend.write(0, k, v, plan, cache=cache)
     backend.attend(0, q, plan, cache=cache)

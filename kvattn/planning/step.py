@@ -80,6 +80,7 @@ class Step:
     host_table: tables.Table | None = None  # if the host could read it; read only while planning
     chunk: int | None = None
     spans: torch.Tensor | None = None  # as `spans.py` lists them
+    sparse_len: int = 1  # the most new tokens that a request under summary decode may have
 
     @property
     def max_tokens(self) -> int:
@@ -94,7 +95,8 @@ def make_step(
 ) -> Step:
     """Check everything that the host can see, then upload. Never waits for the device."""
     kv_lens = arrays.read("kv_lens", metadata.kv_lens, ["requests"], device)
-    most_requests = limits.requests if limits else checks.MAX_REQUESTS
+    drafts = spec.summary.max_drafts if spec.summary else 0
+    most_requests = limits.requests if limits else max_requests(spec)
     requests = checks.integer("the number of requests", kv_lens.shape[0], 0, most_requests)
     query_start = arrays.read("query_start", metadata.query_start, [requests + 1], device)
     if unpaged := page_size == checks.UNPAGED:
@@ -191,7 +193,13 @@ def make_step(
         parent_count=parents.shape[0] if parents else DERIVED,
         chunk=spec.chunk,
         spans=tensors[9],
+        sparse_len=1 + drafts if causal and not (mask or parents or spans) else 1,
     )
+
+
+def max_requests(spec: AttentionSpec) -> int:
+    """Under summary decode, each draft that a request may have counts as another."""
+    return checks.MAX_REQUESTS // (1 + spec.summary.max_drafts) if spec.summary else checks.MAX_REQUESTS
 
 
 def read_tokens(

@@ -133,13 +133,15 @@ def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
 
 
 def score(v: Variant, gpu: Gpu) -> ScoreSettings:
-    heads, width = min(max(triton.next_power_of_2(v.group), 4), 8), max(v.head_width, 32)
+    """Decoding a summary is most of the work, so drafts join one pass as more heads."""
+    members, width = v.group * v.sparse_len, max(v.head_width, 32)
+    heads = min(max(triton.next_power_of_2(members), 4), 16 if v.sparse_len > 1 and width <= 128 and gpu.hopper else 8)
     tile_bytes = SCORE_TILE * v.summary_rows * width
     unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
     # With four warps, Blackwell's products would go through tensor memory, which takes minutes to compile.
     warps = 2 if gpu.at_least(100) else 4
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
-    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
+    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(members, heads)), 1)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
     return ScoreSettings(ScoreShape(heads, width, gpu.hopper, unrolled), Options(warps, stages), workers)
 

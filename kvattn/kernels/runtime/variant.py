@@ -44,6 +44,7 @@ class Variant:
     block_size: int  # of a summary; 0 without summaries, as are the next two
     summary_rows: int
     summary_width: int
+    sparse_len: int  # the most new tokens of a sparse request
 
     @classmethod
     def of(
@@ -58,6 +59,7 @@ class Variant:
         block_size: int = 0,
         format: Format | None = None,
         chunk: int = 0,
+        max_drafts: int = 0,
     ) -> "Variant":
         """Each pair is for the queries, then for the cache's heads, values and storage."""
         latent = format is not None and format.latent
@@ -89,6 +91,7 @@ class Variant:
             block_size=block_size,
             summary_rows=summary_rows,
             summary_width=summary_width,
+            sparse_len=1 + max_drafts,
         )
 
 

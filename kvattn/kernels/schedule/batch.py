@@ -29,12 +29,22 @@ class Budget(NamedTuple):
     longest_dense: int
 
 
+class Drafts(NamedTuple):
+    """Under summary decode, each new token of a sparse request is scheduled as a request of its own.
+
+    So each of the metadata's requests has several places in the batch. One that stays whole takes the first.
+    """
+
+    places: int
+    sparse_len: int  # as in `Step`
+
+
 class Batch(NamedTuple):
     """The lengths, and what the host knows about them."""
 
     query_start: Pointer
     kv_lens: Pointer
-    requests: int
+    requests: int  # or with `drafts`, their places
     max_tokens: int
     max_query_len: int
     max_kv_len: int
@@ -45,6 +55,7 @@ class Batch(NamedTuple):
     budget: Budget | None = None
     force_dense: Pointer | None = None  # bool; given with a budget, and read if the next is set
     has_force_dense: int = 0
+    drafts: Drafts | None = None
 
 
 class Load(NamedTuple):
@@ -56,35 +67,57 @@ class Load(NamedTuple):
     short: tl.tensor  # the decode kernel takes it
     keys: tl.tensor  # that its pieces of decode cover
     pieces: tl.tensor  # of prefill, before any is split: int64, and 0 unless a prefill kernel takes it
+    last: tl.tensor  # it has its request's last token
 
 
 @triton.jit
 def measure(batch: Batch, policy: Policy, index: tl.tensor) -> Load:
     """Read requests, so that nothing after this can be led out of bounds."""
     inside = index < batch.requests
+    if batch.drafts is not None:
+        index, place = index // batch.drafts.places, index % batch.drafts.places
     begin = tl.minimum(tl.maximum(tl.load(batch.query_start + index, inside, other=0), 0), _MAX_TOKENS)
     end = tl.minimum(tl.maximum(tl.load(batch.query_start + index + 1, inside, other=0), begin), _MAX_TOKENS)
     q_len = tl.maximum(tl.minimum(end, batch.max_tokens) - begin, 0)
     kv_len = tl.load(batch.kv_lens + index, inside, other=0)
     broken = (kv_len < 0) | (kv_len > batch.max_kv_len) | (q_len > batch.max_query_len)
-    kv_len = tl.where(broken, 0, kv_len)
+    kv_len, last = tl.where(broken, 0, kv_len), inside
+    if batch.drafts is not None:
+        apart = (q_len <= batch.drafts.sparse_len) & (kv_len > batch.budget.longest_dense) & (kv_len >= q_len)  # type: ignore[union-attr]
+        apart &= ~_forced(batch, index, inside)
+        later = tl.where(apart, q_len - 1 - place, -place)  # places that are in use after this one
+        begin, kv_len, last = begin + place, kv_len - tl.maximum(later, 0), later == 0
+        q_len = tl.where(later < 0, 0, tl.where(apart, 1, q_len))
 
     short, long = ~broken & (q_len > 0) & (q_len <= policy.short_len), ~broken & (q_len > policy.short_len)
     kind, keys = tl.zeros_like(kv_len), kv_len
     if batch.budget is not None:
-        forced = tl.load(batch.force_dense + index, inside & (batch.has_force_dense != 0), other=0) != 0
+        forced = _forced(batch, index, inside)
         kind = tl.where(kv_len > batch.budget.longest_dense, records.SPARSE, records.SHORT)
         kind = tl.where(short & (q_len == 1) & ~forced, kind, records.DENSE)
         size = batch.budget.block_size
         if policy.scoring:  # every block but the last, which may be unfinished
             keys, short, long = (kv_len - 1) // size * size, kind == records.SPARSE, q_len < 0
+            if batch.drafts is not None:  # the last token's pieces score for all
+                short &= last
         else:
             keys = tl.where(kind == records.SPARSE, (batch.budget.blocks - 1) * size + (kv_len - 1) % size + 1, kv_len)
 
     row_tiles = tl.cdiv(q_len.to(tl.int64) * (policy.q_heads // policy.kv_heads), PIECE_ROWS)
     row = index if batch.table_rows is None else tl.load(batch.table_rows + index, inside, other=0)
     pieces = tl.where(long, row_tiles * policy.kv_heads, 0)
-    return Load(Request(row, begin, q_len, kv_len), broken, kind, short, keys, pieces)
+    return Load(Request(row, begin, q_len, kv_len), broken, kind, short, keys, pieces, last)
+
+
+@triton.jit
+def given_requests(batch: Batch) -> tl.tensor:
+    """How many the metadata has."""
+    return batch.requests if batch.drafts is None else batch.requests // batch.drafts.places
+
+
+@triton.jit
+def _forced(batch: Batch, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(batch.force_dense + index, inside & (batch.has_force_dense != 0), other=0) != 0
 
 
 @triton.jit

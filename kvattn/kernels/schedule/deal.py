@@ -17,7 +17,7 @@ from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import begin_plan, publish_plan
 from kvattn.kernels.schedule import long, records, sharing, short
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule.batch import AT_ONCE, Batch, measure, one_pass, run_on
+from kvattn.kernels.schedule.batch import AT_ONCE, Batch, given_requests, measure, one_pass, run_on
 from kvattn.kernels.schedule.ledger import (
     LEVELS,
     Account,
@@ -104,7 +104,7 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
                 long_pieces = long.list_long(schedule, ledger, batch, policy, prefill.limit, survey.widest)
 
     at, wide_at = schedule.data, schedule.data.to(tl.pointer_type(tl.int64))
-    tl.store(at + records.TOKENS, tl.where(broken, 0, tl.load(batch.query_start + batch.requests)))
+    tl.store(at + records.TOKENS, tl.where(broken, 0, tl.load(batch.query_start + given_requests(batch))))
     tl.store(at + records.BROKEN, broken)
     tl.store(at + records.LONGEST, survey.longest)
     records.write_rule(schedule, batch.rule)
@@ -133,8 +133,8 @@ def _survey(batch: Batch, policy: Policy) -> _Survey:
     talls, work = narrow, tl.zeros([AT_ONCE], tl.float32)
     for start in range(0, batch.requests, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)
-        begin = tl.load(batch.query_start + index, index < batch.requests, other=0)
-        falls += tl.load(batch.query_start + index + 1, index < batch.requests, other=0) < begin
+        begin = tl.load(batch.query_start + index, index < given_requests(batch), other=0)
+        falls += tl.load(batch.query_start + index + 1, index < given_requests(batch), other=0) < begin
         load = measure(batch, policy, index)
         q_len, is_long = load.request.q_len, load.pieces > 0
         reach = tl.where(q_len > 0, visibility.reach(batch.rule, load.request), 0)
@@ -144,9 +144,9 @@ def _survey(batch: Batch, policy: Policy) -> _Survey:
         widest = tl.maximum(widest, tl.where(is_long, reach, 0))
         pieces += load.pieces
         work += long.work_of(load, batch, policy)
-        needed += reach
+        needed += reach if batch.drafts is None else tl.where(load.last, reach, 0)
         long_keys += tl.where(is_long, reach, 0)
-    broken = (tl.load(batch.query_start) != 0) | (tl.load(batch.query_start + batch.requests) > batch.max_tokens)
+    broken = (tl.load(batch.query_start) != 0) | (tl.load(batch.query_start + given_requests(batch)) > batch.max_tokens)
     broken |= (tl.sum(falls) > 0) | (tl.sum(pieces) > _MAX_PIECES)
     return _Survey(
         broken,

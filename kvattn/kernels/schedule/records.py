@@ -48,7 +48,7 @@ class Live(NamedTuple):
     """A request that has new tokens. They are listed in order."""
 
     request: Request
-    number: tl.tensor  # its place in the metadata
+    number: tl.tensor  # its place in the batch
     broken: tl.tensor  # its lengths make no sense, so it stores nothing and its rows are NaN
     kind: tl.tensor  # DENSE, SHORT or SPARSE
     first_part: tl.tensor

@@ -12,7 +12,7 @@ from kvattn.kernels.runtime.tuning import ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix, Rows, load_rows, matrix_row, row_starts
 from kvattn.kernels.schedule import pieces, records
-from kvattn.kernels.schedule.records import Schedule, header, read_piece
+from kvattn.kernels.schedule.records import Schedule, header, read_live, read_piece
 from kvattn.kernels.summary.views import TILE, Scores, Summaries, part_mass, plane_start, scatter, summary_starts
 from kvattn.kernels.tiles import fp8, softmax
 from kvattn.kernels.tiles.attention import Inputs
@@ -20,7 +20,7 @@ from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
 
 
 class _Probe(NamedTuple):
-    """Some query heads of one request, ready for the tensor cores.
+    """Some query heads of one request's tokens, ready for the tensor cores.
 
     The operand is `[2 x channels, 2 x heads x terms]`, and block-diagonal: it multiplies two tokens side by side,
     which halves the waits. The terms are q rounded and what that lost, which keep eight bits of q even in fp8.
@@ -34,7 +34,7 @@ def score(
     gpu: Gpu, v: Variant, settings: ScoreSettings, inputs: Inputs, work: Schedule, summaries: Summaries, scores: Scores
 ) -> None:
     """`work` is a schedule whose pieces are ranges of keys to score."""
-    grid = (v.kv_heads * -(-v.group // settings.shape.heads), settings.workers, 1)
+    grid = (v.kv_heads * -(-v.group * v.sparse_len // settings.shape.heads), settings.workers, 1)
     arguments = inputs.q, inputs.table, inputs.scoring.scale, work, summaries, scores
     launch(_score, gpu, grid, settings.options, *arguments, v, settings.shape)
 
@@ -51,9 +51,9 @@ def _score(
     S: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = S.heads
-    PACKS: tl.constexpr = (V.group + S.heads - 1) // S.heads
+    PACKS: tl.constexpr = (V.group * V.sparse_len + S.heads - 1) // S.heads
     kv_head, first_member = tl.program_id(0) // PACKS, tl.program_id(0) % PACKS * S.heads
-    member = first_member + tl.arange(0, S.heads)
+    back, member = _place(first_member + tl.arange(0, S.heads), V)
     read_early(V.overlap)
     chains, chain, number = header(work, records.CHAINS), tl.program_id(1), tl.program_id(1)
     while chain < chains:
@@ -61,20 +61,32 @@ def _score(
         chain, number = pieces.advance(piece, chain)
         request, row, pages = piece.request, piece.rank, matrix_row(table, piece.request.index)
         first_tile, end = piece.begin // (V.block_size * TILE), piece.end // V.block_size
+        tokens, due = 1, (request.first_token < q.tokens) & (row < scores.rows)
+        if V.sparse_len > 1:  # an earlier token's last block may be earlier too
+            last = read_live(work, row)
+            tokens, ends = last.number % V.sparse_len + 1, (last.request.kv_len - 1 - back) // V.block_size
+            due &= first_member < tokens * V.group
         await_inputs(V.overlap)
-        if (request.first_token < q.tokens) & (row < scores.rows):
-            probe = _load_probe(q, request.first_token, kv_head * V.group + first_member, scale, V, S)
-            planes, live = plane_start(scores, row, kv_head, member, V)[None, :], member < V.group
+        if due:
+            probe = _load_probe(q, request.first_token, tokens, kv_head, first_member, scale, V, S)
+            planes = plane_start(scores, row - back, kv_head, member, V)[None, :]
+            live = member < V.group if V.sparse_len == 1 else back < tokens
             mass = softmax.no_mass([TILE, HEADS])
             for tile in range(first_tile, tl.cdiv(end, TILE)):
                 starts, present = _find_tile(summaries, pages, tile, end, kv_head, V)
                 masses = _estimate(starts, present, probe, V, S)
                 block = tile * TILE + tl.arange(0, TILE)[:, None]
-                masses = tl.where(block < end, masses, NEVER)
+                masses = tl.where(block < (end if V.sparse_len == 1 else ends[None, :]), masses, NEVER)
                 scatter(planes + block, masses, live[None, :], V)
                 mass = softmax.add_mass(mass, masses)
-            tl.store(part_mass(scores, piece.part, kv_head * V.group + member, V), softmax.log_mass(mass), live)
+            tl.store(part_mass(scores, piece.part, back, kv_head * V.group + member, V), softmax.log_mass(mass), live)
     await_inputs(V.overlap)
+
+
+@triton.jit
+def _place(column: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A KV head's group is scored for each token, from its request's last back. Return how far back, and the member."""
+    return (0, column) if V.sparse_len == 1 else (column // V.group, column % V.group)
 
 
 @triton.jit
@@ -89,13 +101,25 @@ def _find_tile(
 
 @triton.jit
 def _load_probe(
-    q: Rows, token: tl.tensor, first_head: tl.tensor, scale: tl.tensor, V: tl.constexpr, S: tl.constexpr
+    q: Rows,
+    last: tl.tensor,
+    tokens: tl.tensor,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    scale: tl.tensor,
+    V: tl.constexpr,
+    S: tl.constexpr,
 ) -> _Probe:
     DTYPE: tl.constexpr = tl.float8e4nv if S.fp8 else tl.float16
     column, channel = tl.arange(0, 4 * S.heads), tl.arange(0, 2 * S.width)[None, :]
-    head = first_head + column // 2 % S.heads
+    back, member = _place(first + column // 2 % S.heads, V)
+    token, head = last - back, kv_head * V.group + member
     diagonal = (column // (2 * S.heads))[:, None] == channel // S.width
-    live = diagonal & (head < V.q_heads)[:, None] & (channel % S.width < V.head_dim)
+    live = (
+        diagonal
+        & (head < V.q_heads if V.sparse_len == 1 else back < tokens)[:, None]
+        & (channel % S.width < V.head_dim)
+    )
     rows = tl.load(row_starts(q, token, head)[:, None] + channel % S.width, live, other=0.0).to(tl.float32)
     size = fp8.row_sizes(rows) / 128
     rows *= (1.0 / size)[:, None]

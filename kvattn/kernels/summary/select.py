@@ -60,6 +60,7 @@ class _Listing(NamedTuple):
     keys: tl.tensor  # room for its blocks' keys
     pages: tl.tensor  # its row of the block table
     entries: tl.tensor  # where its list goes
+    back: tl.tensor  # the drafts after it. Only a request's last token reports its blocks.
 
 
 class _Cut(NamedTuple):
@@ -106,12 +107,20 @@ def _select(
     await_inputs(V.overlap)
     if not live:
         return
+    back = 0
+    if V.sparse_len > 1:  # the pieces that were scored are its request's last token's
+        number //= V.sparse_len
+        lives = header(work, records.LIVE_COUNT)
+        while (row + back + 1 < lives) & (read_live(work, row + back + 1).number // V.sparse_len == number):
+            back += 1
+        last = read_live(work, row + back)
+        first_part, parts = last.first_part, last.parts
 
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
     pages, entries = matrix_row(table, request.index), picks_start(picks, row, kv_head, V)
     blocks = tl.cdiv(request.kv_len, V.block_size)
-    own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries + 1)
+    own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries + 1, back)
     length = tl.full([], NONE, tl.int32)
     if given is not None:
         if kind != records.DENSE:
@@ -120,7 +129,7 @@ def _select(
                 _mark_given(own, given)
                 length = _list_blocks(own, _load_keys(own, 0, _SMALL), _Cut(1, 1, 0), None, V)
     elif kind == records.SPARSE:
-        whole = _whole_masses(scores, first_part, parts, kv_head, sinks, V)
+        whole = _whole_masses(scores, first_part, parts, back, kv_head, sinks, V)
         if own.blocks <= _SMALL:
             length = _list_best(own, scores, whole, budget, report, V, _SMALL)
         else:
@@ -130,13 +139,19 @@ def _select(
     elif report is not None:
         for start in range(0, tl.where(own.blocks <= budget.blocks, own.blocks, 0), _SMALL):
             block = start + tl.arange(0, _SMALL)
-            tl.store(_report_start(own, report, V) + block, block, block < own.blocks)
+            tl.store(_report_start(own, report, V) + block, block, (block < own.blocks) & (own.back == 0))
     tl.store(entries, length)
 
 
 @triton.jit
 def _whole_masses(
-    scores: Scores, first_part: tl.tensor, parts: tl.tensor, kv_head: tl.tensor, sinks: Sinks, V: tl.constexpr
+    scores: Scores,
+    first_part: tl.tensor,
+    parts: tl.tensor,
+    back: tl.tensor,
+    kv_head: tl.tensor,
+    sinks: Sinks,
+    V: tl.constexpr,
 ) -> tl.tensor:
     """The log2 of the mass of each query head in the group, from those of the pieces that were scored."""
     GROUP: tl.constexpr = triton.next_power_of_2(V.group)
@@ -146,7 +161,7 @@ def _whole_masses(
         mass = softmax.add_mass(mass, tl.where(part == 0, load_sinks(sinks, head) / LN_2, NEVER))
     start = 0
     while start < parts:  # a `for` would be unrolled, and this nearly always runs once
-        at = part_mass(scores, first_part + start + part, head, V)
+        at = part_mass(scores, first_part + start + part, back, head, V)
         mass = softmax.add_mass(mass, tl.load(at, start + part < parts, other=NEVER))
         start += 32
     return softmax.log_mass(mass)
@@ -264,7 +279,7 @@ def _list_blocks(own: _Listing, first: tl.tensor, cut: _Cut, report: Report, V: 
         scatter(own.entries + place, entry, place >= 0, V)
         listed += tl.sum(kept.to(tl.int32))
         if report is not None:
-            scatter(_report_start(own, report, V) + place, block, place >= 0, V)
+            scatter(_report_start(own, report, V) + place, block, (place >= 0) & (own.back == 0), V)
             _store_keys(own, start, kept.to(tl.int32))
     return own.request.kv_len - (own.blocks - listed) * V.block_size
 

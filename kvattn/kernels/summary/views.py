@@ -28,10 +28,11 @@ class Summaries(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Scratch between scoring and selecting, with a row for each request that has new tokens.
+    """Scratch between scoring and selecting, with a row for each live request of the schedule.
 
     First come float32 planes `[rows, kv_heads, group + 1, blocks]`: the log2 of each block's mass for each
-    query head, and a spare plane. Then the log2 of the mass of each piece that was scored, `[parts, q_heads]`.
+    query head, and a spare plane. Then the log2 of the mass of each piece that was scored, for each token
+    from its request's last back: `[parts, sparse_len, q_heads]`.
     """
 
     data: Pointer
@@ -42,7 +43,7 @@ class Scores(NamedTuple):
     @classmethod
     def allocate(cls, rows: int, max_kv_len: int, parts: int, v: Variant, device: torch.device) -> "Scores":
         tiles = max(-(-max_kv_len // (v.block_size * TILE.value)), 1)
-        size = rows * (v.q_heads + v.kv_heads) * tiles * TILE.value + parts * v.q_heads
+        size = rows * (v.q_heads + v.kv_heads) * tiles * TILE.value + parts * v.sparse_len * v.q_heads
         return cls(torch.empty(size, dtype=torch.float32, device=device), rows, tiles, True)
 
 
@@ -63,9 +64,9 @@ def plane_start(scores: Scores, row: tl.tensor, kv_head: tl.tensor, member: tl.t
 
 
 @triton.jit
-def part_mass(scores: Scores, part: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def part_mass(scores: Scores, part: tl.tensor, back: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
     planes = tl.cast(scores.rows, tl.int64) * scores.tiles * ((V.q_heads + V.kv_heads) * TILE)
-    return scores.data + planes + (part * V.q_heads + head)
+    return scores.data + planes + ((part * V.sparse_len + back) * V.q_heads + head)
 
 
 @triton.jit

@@ -40,7 +40,7 @@ class Mode(NamedTuple):
 class Queried(NamedTuple):
     """What the host knows of a step's new tokens."""
 
-    shortest: int  # of the requests that have any
+    shortest: int  # of the requests that have any, as the schedule may take them
     longest: int
     tokens: int
 
@@ -86,13 +86,14 @@ class Planner:
         self.summaries = spec.summary and GpuSummaries(spec.summary, gpu, v, self.general.policy, device)
 
     def reserve(self, limits: Limits) -> GpuWork:
-        bounds = Bounds(limits.requests, limits.tokens, limits.query_len, limits.kv_len)
+        bounds = Bounds(limits.requests * self.variant.sparse_len, limits.tokens, limits.query_len, limits.kv_len)
         scoring = self.summaries.reserve(bounds) if self.summaries else None
         no_table = Matrix(None, 0)
         return GpuWork(*self._allocate(bounds, self.general, self._shares), scoring, True, self.general, no_table)
 
     def plan(self, step: Step, work: GpuWork | None) -> GpuWork:
-        requests, table, queried = step.kv_lens.shape[0], Matrix.of(step.block_table), _queried(step)
+        requests = step.kv_lens.shape[0] * self.variant.sparse_len  # see `Drafts`
+        table, queried = Matrix.of(step.block_table), _queried(step)
         mode = self._mode(requests, queried.longest if queried else step.max_query_len)
         kv_len = step.max_kv_len if step.lengths is None else arrays.extent(step.lengths.kv_lens)[1]
         shares = self._shares and requests > 1 and step.bits is None
@@ -149,4 +150,5 @@ def _queried(step: Step) -> Queried | None:
     if (q_lens := step.q_lens) is None:
         return None
     lengths = set(q_lens.tolist()) - {0} or {1}
-    return Queried(min(lengths), max(lengths), int(q_lens.sum()))
+    shortest = min(lengths)
+    return Queried(1 if shortest <= step.sparse_len else shortest, max(lengths), int(q_lens.sum()))

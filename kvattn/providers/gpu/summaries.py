@@ -10,7 +10,7 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pages, Result
 from kvattn.kernels.schedule import policy, space
-from kvattn.kernels.schedule.batch import Batch, Budget
+from kvattn.kernels.schedule.batch import Batch, Budget, Drafts
 from kvattn.kernels.schedule.deal import deal
 from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.schedule.records import Schedule
@@ -51,7 +51,14 @@ class GpuSummaries:
         if (lengths := step.lengths) is None:
             return self.reserve(bounds)
         return self.reserve(
-            bounds, bool(((lengths.q_lens == 1) & (lengths.kv_lens > self._budget.longest_dense)).any())
+            bounds,
+            bool(
+                (
+                    (lengths.q_lens > 0)
+                    & (lengths.q_lens <= step.sparse_len)
+                    & (lengths.kv_lens > self._budget.longest_dense)
+                ).any()
+            ),
         )
 
     def plan(self, step: Step, work: ScoringWork, batch: Batch) -> Batch:
@@ -60,6 +67,8 @@ class GpuSummaries:
         batch = batch._replace(
             budget=self._budget, force_dense=forced, has_force_dense=int(step.force_dense is not None)
         )
+        if (places := self._variant.sparse_len) > 1:
+            batch = batch._replace(drafts=Drafts(places, step.sparse_len))
         deal(self._gpu, *work.space, batch, self._policy)
         return batch
 

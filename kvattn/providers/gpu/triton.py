@@ -47,6 +47,7 @@ class TritonProvider(Provider[GpuWork]):
             spec.summary.block_size if spec.summary else 0,
             spec._format,
             spec.chunk or 0,
+            spec.summary.max_drafts if spec.summary else 0,
         )
         self._planner = Planner(spec, self.variant, self.gpu, device, self.persistent)
         self._summaries = self._planner.summaries

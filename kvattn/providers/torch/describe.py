@@ -15,7 +15,10 @@ def counts(spec: AttentionSpec, step: Step, work: TorchWork) -> torch.Tensor:
     served, cached = _served(work) & ~is_disordered(work), work.kv_lens - work.query_start.diff()
     needed = read = work.kv_lens - visibility.lowest(step, cached).clamp(min=0)
     if spec.summary:
-        read = needed.masked_fill(_sparse(spec, work), budget_blocks(spec.summary) * spec.summary.block_size)
+        back = torch.arange(1 + spec.summary.max_drafts, device=needed.device)[:, None]
+        budget, own = budget_blocks(spec.summary) * spec.summary.block_size, (work.kv_lens - back).clamp(min=0)
+        by_token = own.where(own <= longest_dense(spec.summary), budget) * (back < work.query_start.diff())
+        read = by_token.sum(0).where(_sparse(spec, work), needed)
     return torch.stack(
         [(needed * served).sum(), (read * served).sum() - (work.sharing.keys_saved if work.sharing else 0)]
     )
@@ -43,4 +46,8 @@ def _served(work: TorchWork) -> torch.Tensor:
 
 def _sparse(spec: AttentionSpec, work: TorchWork) -> torch.Tensor:
     assert spec.summary is not None
-    return (work.query_start.diff() == 1) & (work.force_dense == 0) & (work.kv_lens > longest_dense(spec.summary))
+    return (
+        (work.query_start.diff() <= work.sparse_len)
+        & (work.force_dense == 0)
+        & (work.kv_lens > longest_dense(spec.summary))
+    )

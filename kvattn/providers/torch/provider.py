@@ -80,11 +80,12 @@ class TorchProvider(Provider[TorchWork]):
             starts = step.lengths.query_start.tolist()
             for request, kv_len in enumerate(step.lengths.kv_lens.tolist()):
                 rows = range(starts[request], starts[request + 1])
-                may_be_sparse = self._sparse and len(rows) == 1 and self._sparse.takes(call, kv_len)
-                if not may_be_sparse or (step.force_dense is not None and _may_be(work.force_dense[request])):
+                may_be_sparse = self._sparse and len(rows) <= step.sparse_len and self._sparse.takes(call, kv_len)
+                all_may_be = may_be_sparse and self._sparse and self._sparse.takes(call, kv_len - len(rows) + 1)
+                if not all_may_be or (step.force_dense is not None and _may_be(work.force_dense[request])):
                     self._attend_request(spec, call, request, rows, kv_len, shared)
                 if self._sparse and rows and (may_be_sparse or call.report):
-                    self._sparse.overwrite(call, request, kv_len)
+                    self._sparse.overwrite(call, request, kv_len, len(rows))
             if step.tree is not None:
                 lost = visibility.is_lost(step, torch.arange(len(call.q), device=self.device), Rule.of(step))
                 _fill(call, lost, math.nan, math.nan)
@@ -174,7 +175,7 @@ class TorchProvider(Provider[TorchWork]):
             _store(call, slice(begin, end), *(x[: tokens - begin] for x in result))
         if self._sparse and tokens and call.picked is None:
             for request in range(len(work.kv_lens) if work.static else len(step.kv_lens)):
-                self._sparse.overwrite(call, request, longest)
+                self._sparse.overwrite(call, request, longest, tokens)
         _fill(call, located.padding, 0, -math.inf)
         _fill(call, located.broken, math.nan, math.nan)
 

@@ -19,7 +19,7 @@ _BLOCKS_AT_ONCE = 256  # bounds the memory of summarising a long prompt
 
 
 class _Decode(NamedTuple):
-    """A request with one new token."""
+    """A new token, as the last of its request."""
 
     number: int
     q: torch.Tensor  # [1, q_heads, head_dim]
@@ -43,12 +43,17 @@ class TorchSummaries:
         """Whether a request of this length, an int or a tensor, is long enough."""
         return kv_len > (longest_dense(self.summary) if call.selected is None else -1)
 
-    def overwrite(self, call: Call[TorchWork], number: int, most_keys: int) -> None:
-        """Replace a request's row of the output with the sparse one, if the device finds that it is due one."""
+    def overwrite(self, call: Call[TorchWork], number: int, most_keys: int, most_tokens: int) -> None:
+        """Replace each of a request's rows with the sparse one, if the device finds that it is due one."""
+        for back in range(min(1 + self.summary.max_drafts, most_tokens)):
+            self._overwrite_row(call, number, most_keys, back)
+
+    def _overwrite_row(self, call: Call[TorchWork], number: int, most_keys: int, back: int) -> None:
+        """That of the token which has `back` more after it."""
         step, work, layer, own = call.step, call.work, call.layer, slice(number, number + 1)
-        q_len, kv_len = work.query_start[number : number + 2].diff(), work.kv_lens[own]
-        token = work.query_start[own].clamp(0, len(call.q) - 1)
-        due = (q_len == 1) & (work.force_dense[own] == 0) & self.takes(call, kv_len)
+        q_len, kv_len = work.query_start[number : number + 2].diff(), work.kv_lens[own] - back
+        token = (work.query_start[own] + q_len - 1 - back).clamp(0, len(call.q) - 1)
+        due = (back < q_len) & (q_len <= work.sparse_len) & (work.force_dense[own] == 0) & self.takes(call, kv_len)
         if call.selected is not None and number >= len(call.selected):  # a graph that has outgrown it
             call.out[token] = call.out[token].masked_fill(due, math.nan)
             return
@@ -62,7 +67,8 @@ class TorchSummaries:
             blocks, skipped = self._best_blocks(step, layer, request, call.sinks)
             if call.report:
                 fits = (q_len > 0) & (kv_len <= blocks.shape[1] * self.size)  # then those are all of its blocks
-                call.report.blocks[number] = blocks.where(due | fits, -1)
+                if not back:
+                    call.report.blocks[number] = blocks.where(due | fits, -1)
                 call.report.skipped[token] = skipped.where(due, call.report.skipped[token])
         out, lse = self._attend(step, layer, request, blocks, call.sinks)
         call.out[token] = out.to(call.out.dtype).where(due, call.out[token])

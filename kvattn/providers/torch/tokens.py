@@ -27,13 +27,17 @@ class TorchWork:
     @classmethod
     def empty(cls, requests: int, device: torch.device, static: bool) -> "TorchWork":
         capacity = max(requests, 1)
-        sizes = [capacity + 1, capacity, capacity, 8]
+        sizes = [capacity + 1, capacity, capacity, 9]
         starts, kv_lens, force_dense, settings = torch.zeros(sum(sizes), dtype=torch.int64, device=device).split(sizes)
         return cls(starts, kv_lens, force_dense, settings, static)
 
     @property
     def rules(self) -> Rule:
         return Rule(self.settings[0], self.settings[1] != 0, self.settings[2] != 0)
+
+    @property
+    def sparse_len(self) -> torch.Tensor:
+        return self.settings[8]
 
     def fill(self, step: Step) -> None:
         self.located.clear()
@@ -52,6 +56,7 @@ class TorchWork:
             step.max_tokens,
             step.max_query_len,
             step.max_kv_len,
+            step.sparse_len,
         )
         for setting, value in zip(self.settings, values, strict=True):
             setting.fill_(value)
@@ -107,7 +112,7 @@ def is_disordered(work: TorchWork) -> torch.Tensor:
 
 def is_out_of_bounds(work: TorchWork, q_len: torch.Tensor, kv_len: torch.Tensor) -> torch.Tensor:
     """Whether a request's lengths are past the step's bounds, which breaks its own rows."""
-    max_query_len, max_kv_len = work.settings[6:]
+    max_query_len, max_kv_len = work.settings[6:8]
     return (kv_len < 0) | (kv_len > max_kv_len) | (q_len > max_query_len)
 
 
