@@ -116,7 +116,7 @@ class PathDecoder:
             return q.new_empty(0, spec.num_q_heads, spec.value_dim)
         segments = len(states) * (max(len(state.frames) for state in states) + 1)
         checks.integer("requests times segments (use larger pages)", segments, 1, checks.MAX_REQUESTS)
-        tables = self._pages.grow(dict.fromkeys(requests, 1)).block_table
+        tables: Any = self._pages.grow(dict.fromkeys(requests, 1)).block_table
 
         w, beta = w.float()[:, None], beta.float()[:, None]
         frames = _turn(pad_sequence([state.frames for state in states], True), w[..., None, :], beta[..., None])

@@ -33,6 +33,7 @@ class AttentionSpec:
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
         summary: Turns on sparse attention for long requests that are decoding.
         batch_invariant: A request's bits then depend on neither its neighbours nor its pages.
+        step_invariant: Nor on how its tokens were cut into steps. It sets `batch_invariant`, and slows small batches.
         share_prefixes: Requests whose block tables begin with the same pages read those once, where that pays.
     """
 
@@ -53,6 +54,7 @@ class AttentionSpec:
     kv_format: str | None = None
     latent: bool = False
     chunk: int | None = None
+    step_invariant: bool = False
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class AttentionSpec:
         rotary: Rotary | None = None,
         summary: SummaryDecode | None = None,
         batch_invariant: bool = False,
+        step_invariant: bool = False,
         share_prefixes: bool = True,
     ) -> None:
         num_q_heads = checks.integer("num_q_heads", num_q_heads, 1, checks.MAX_HEADS)
@@ -86,6 +89,7 @@ class AttentionSpec:
         formats.find(kv_format, kv_dtype, head_dim, value_dim, latent)  # raises if it does not fit such heads
         checks.instance("causal", causal, bool)
         checks.instance("batch_invariant", batch_invariant, bool)
+        checks.instance("step_invariant", step_invariant, bool)
         checks.instance("share_prefixes", share_prefixes, bool)
         scale = _scale(scale, head_dim, latent)
         if rotary is not None:
@@ -93,7 +97,7 @@ class AttentionSpec:
             frequencies(rotary, head_dim)  # raises if it does not fit this head size
         if summary is not None:
             checks.instance("summary", summary, SummaryDecode)
-            _check_summary(window, chunk, latent)
+            _check_summary(window, chunk, latent, step_invariant)
         vars(self).update(
             num_q_heads=num_q_heads,
             num_kv_heads=num_kv_heads,
@@ -110,7 +114,8 @@ class AttentionSpec:
             soft_cap=None if soft_cap is None else checks.positive("soft_cap", soft_cap),
             rotary=rotary,
             summary=summary,
-            batch_invariant=batch_invariant,
+            batch_invariant=batch_invariant or step_invariant,
+            step_invariant=step_invariant,
             share_prefixes=share_prefixes,
         )
 
@@ -170,7 +175,7 @@ def _scale(scale: float | None, head_dim: int, latent: bool) -> float:
     return _DefaultScale(head_dim**-0.5)
 
 
-def _check_summary(window: int | None, chunk: int | None, latent: bool) -> None:
+def _check_summary(window: int | None, chunk: int | None, latent: bool, step_invariant: bool) -> None:
     for name, size in (("window", window), ("chunk", chunk)):
         if size is not None:
             raise ValueError(
@@ -179,6 +184,8 @@ def _check_summary(window: int | None, chunk: int | None, latent: bool) -> None:
             )
     if latent:
         raise ValueError("summary cannot be combined with latent=True: for sparse latent attention, pass picked=")
+    if step_invariant:
+        raise ValueError("summary cannot be combined with step_invariant: a token is sparse only when it is decoded")
 
 
 def _storage(dtype: torch.dtype, kv_dtype: torch.dtype | None, kv_format: str | None) -> torch.dtype:

@@ -4,6 +4,7 @@ The suite checks the numbers. This does little besides launching, because the sa
 """
 
 import sys
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -14,6 +15,7 @@ from tests.support.launch_ops import launch_ops
 
 ROTARY, PAGES = Rotary(1e4, 2048), 24
 LONGEST = 1250  # keys, enough for a chunk to be split
+LATENT = {"value_dim": 512, "latent": True, "scale": 0.1, "rotary": Rotary(1e4, 2048, dim=64)}
 LAYERS = {  # spec, page size, options of the call
     "plain": (make_spec((8, 2), 128, rotary=ROTARY), 16, ()),
     "windowed": (make_spec((3, 1), 64, window=45, soft_cap=4.0), 48, ("sinks",)),
@@ -22,6 +24,11 @@ LAYERS = {  # spec, page size, options of the call
     "odd": (make_spec((6, 2), 80, value_dim=24, kv_dtype=E4M3, window=60), 5, ("alibi_slopes", "mask")),
     "tree": (make_spec((12, 1), 192, value_dim=128), 16, ("alibi_slopes", "parents")),
     "sparse": (make_spec((8, 2), 128, summary=SummaryDecode(128, dense_below=0)), 16, ()),
+    "drafts": (make_spec((8, 2), 128, summary=SummaryDecode(128, dense_below=0, max_drafts=4)), 16, ()),
+    "chunked": (make_spec((8, 2), 128, chunk=100, rotary=ROTARY), 16, ("spans", "picked", "ragged")),
+    "k6v4": (make_spec((8, 2), 128, kv_format="k6v4"), 16, ()),
+    "latent": (make_spec((16, 1), 576, **LATENT), 64, ("sinks", "picked")),
+    "fp8_ds_mla": (make_spec((128, 1), 576, kv_format="fp8_ds_mla", **LATENT), 64, ("picked",)),
     "sparse-odd": (
         make_spec((3, 1), 24, kv_dtype=E4M3, summary=SummaryDecode(99, block_size=5, dense_below=0)),
         10,
@@ -52,22 +59,30 @@ def run(name):
     spec, page_size, options = LAYERS[name]
     backend, launched = make_backend("auto", spec, PAGES, page_size), 0
     per_head = {
-        option: torch.ones(spec.num_q_heads, device=DEVICE) for option in options if option not in ("mask", "parents")
+        name: torch.ones(spec.num_q_heads, device=DEVICE) for name in ("sinks", "alibi_slopes") if name in options
     }
+    spans = resident([[WILD[:2], [1190, 2**31 - 1], [-(2**31), 1099]]] * 3) if "spans" in options else None
     shapes = (spec.num_q_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim), (spec.num_kv_heads, spec.value_dim)
     for q_lens in ([1, 1, 1], [5, 2, 4], [1, 9, 150]):
         q, k, v = (torch.randn(sum(q_lens), *shape, dtype=spec.dtype).to(DEVICE) for shape in shapes)
+        v = None if spec.latent else v
         mask = torch.ones(len(q), max(q_lens), dtype=torch.bool, device=DEVICE) if "mask" in options else None
         parents = resident(([-1, 0, 0, *WILD] * len(q))[: len(q)]) if "parents" in options else None
-        static = backend.static_plan(3, len(q), LONGEST) if len(q) > 3 else None
+        static = backend.static_plan(3, len(q), LONGEST, max_spans=3 * ("spans" in options)) if len(q) > 3 else None
         for step in steps(q_lens, page_size):
             arrays = {field: resident(values) for field, values in step.items()}
-            metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask, parents=parents)
+            metadata = AttentionMetadata(**arrays, max_query_len=max(q_lens), mask=mask, parents=parents, spans=spans)
             for reused in {None, static}:
                 out, lse = backend.forward(0, q, k, v, backend.plan(metadata, out=reused), return_lse=True, **per_head)
                 launched += 1
+            if "picked" in options:
+                picked = resident([[*WILD, *range(0, 1300, 2)]] * len(q))
+                backend.attend(0, q, backend.plan(metadata), picked=picked, return_lse=True)
+            if "ragged" in options and metadata.slot_mapping is None:  # with far fewer keys than the lengths say
+                backend.attend_ragged(q, k, v, backend.plan(replace(metadata, block_table=None)))
             if spec.summary:
                 backend.summary_decode(0, q, backend.plan(metadata), return_selection=True)
+            if spec.summary and not spec.summary.max_drafts:
                 backend.summary_decode(0, q, backend.plan(metadata), selected=resident([[[*WILD, 0, 0, 3]]] * 3))
         slots = resident([PAGES * page_size, -1, 2**40], torch.int64)
         backend.write(0, k, v, slot_mapping=slots, positions=slots if spec.rotary else None)

@@ -50,7 +50,13 @@ def random_layer(seed):
     switches = {
         name for name in ("window", "sinks", "lse", *(() if plain else ("alibi", "mask"))) if draw.random() < 0.5
     }
-    return options, switches, draw.choice([16, 32, 48, 256] if plain else [1, 3, 16, 64])
+    page_size = draw.choice([16, 32, 48, 256] if plain else [1, 3, 16, 64])
+    switches |= {
+        name for name in ("chunk", "picked", *(() if "mask" in switches else ("spans",))) if draw.random() < 0.3
+    }
+    if seed % 4 == 3:
+        options |= {"latent": True, "scale": dim**-0.5, "value_dim": dim - draw.choice([0, 8, 24])}
+    return options, switches, page_size
 
 
 @st.composite
@@ -74,17 +80,21 @@ def test_random_batches_match_the_oracle(provider, spec_seed, as_if_on_device):
         st.integers(0, 2**31),
     )
     def check(lengths, window, causal, padding, seed):
-        spec = make_spec(**options, window=window if "window" in switches else None)
+        sizes = {"window": window, "chunk": seed % 150 + 1}
+        spec = make_spec(**options, **{name: size for name, size in sizes.items() if name in switches})
         scales = options["kv_dtype"] and (torch.linspace(0.02, 0.4, spec.num_kv_heads), 0.1)
+        scales = scales and (scales[0], scales[0 if spec.latent else 1])
         batch = make_batch(provider, lengths, spec, page_size, seed=seed, padding=padding, scales=scales)
         sinks, slopes = per_head(spec, seed)
         roomy = (len(lengths) + seed % 200, len(batch.q) + 1, max(kv_len for _, kv_len in lengths) + 1)
         batch.forward_and_check(
             on_device=seed % 2 == 1,
-            out_plan=batch.backend.static_plan(*roomy) if seed % 3 == 1 else None,
+            out_plan=batch.backend.static_plan(*roomy, max_spans=3 * ("spans" in switches)) if seed % 3 == 1 else None,
             return_lse="lse" in switches,
             causal=causal,
             mask=batch.random_mask() if "mask" in switches else None,
+            spans=batch.random_spans() if "spans" in switches else None,
+            picked=batch.random_picks(seed % 90) if "picked" in switches else None,
             sinks=sinks if "sinks" in switches else None,
             alibi_slopes=slopes if "alibi" in switches else None,
         )

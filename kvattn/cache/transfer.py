@@ -8,6 +8,8 @@ Version 1 of the data is a dict:
     k_scales,        float32 [layers, kv_heads] if they are fp8, and otherwise None
     v_scales
 
+For latent keys, the name begins with "latent ", and there are no values.
+
 For a compact format, `format` is its name, and in place of keys and values there are:
 
     rows             uint8 [layers, pages, page_size, kv_heads, row_bytes]

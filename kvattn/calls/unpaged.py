@@ -14,7 +14,7 @@ def spec_for(spec: AttentionSpec) -> AttentionSpec:
     """Less all that speaks of storage."""
     if spec.latent:
         raise ValueError("a latent spec needs a block_table: attend_ragged takes expanded heads, and a spec of those")
-    return replace(spec, kv_dtype=None, kv_format=None, summary=None)
+    return replace(spec, kv_dtype=spec.dtype, kv_format=None, summary=None)
 
 
 def rotate(provider: Provider[Any], call: Call[Any]) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -84,6 +85,24 @@ def test_nothing_compiles_after_warm_up(compilations, as_if_on_device, bound, kv
                 backend.write(0, k, v, plan, cache=cache)
                 backend.attend(0, q, plan, cache=cache, return_lse=bound, out=torch.cat([q, q], -1)[..., 1:65])
             backend.write(0, k, v, slot_mapping=resident([0, -1])[1:], positions=resident([5]), cache=cache)
+    assert compilations[warmed:] == []
+
+
+@needs_triton
+@pytest.mark.parametrize("latent", [False, True])
+def test_spans_picks_and_unpaged_steps_compile_nothing_after_warm_up(compilations, latent):
+    options = {"dim": 80, "value_dim": 64, "latent": True, "scale": 0.1} if latent else {}
+    backend = make_backend("auto" if GPU else "triton", make_spec(rotary=ROTARY, **options), num_pages=20)
+    backend.warm_up(spans=True, picked=True, ragged=not latent)
+    warmed = len(compilations)
+    for requests in ([(1, 1)], [(7, 7), (1, 1)], [(100, 100), (3, 3)]):
+        batch = Batch(backend, requests)
+        for spans in (None, batch.random_spans()):
+            metadata = batch.metadata(spans=spans)
+            for picked in (None, batch.random_picks(3), batch.random_picks(900)):
+                backend.forward(0, batch.q, batch.k, batch.v, backend.plan(metadata), picked=picked)
+            if not latent:
+                backend.attend_ragged(batch.q, batch.k, batch.v, backend.plan(replace(metadata, block_table=None)))
     assert compilations[warmed:] == []
 
 

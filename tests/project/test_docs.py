@@ -16,7 +16,9 @@ from tests.project import signatures
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md", "docs/sharing.md", "docs/summary.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "formats", "latent", "picked", "sharing", "summary"))]
+)
 def test_examples_run(page):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)), names)

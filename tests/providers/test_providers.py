@@ -42,6 +42,7 @@ FEATURES = {
     "fp8 cache, with a soft cap": {"kv_dtype": E4M3, "soft_cap": 2.0},
     "Compact cache, `int8`": {"kv_format": "int8"},
     "Compact cache, `k6v4`": {"kv_format": "k6v4"},
+    "Latent keys": {"heads": (4, 1), "dim": 80, "value_dim": 64, "latent": True, "scale": 0.1},
     "Any group size": {"heads": (7, 1)},
     "Head size 64, 128 or 256": {"dim": 256},
     "Any other multiple of 16 from 48 to 256": {"dim": 80},
@@ -53,6 +54,8 @@ FEATURES = {
     "Rotary": {"rotary": Rotary(1e4, 256)},
     "Non-causal": {"causal": False},
     "Sliding window": {"window": 9},
+    "Chunks": {"chunk": 24},
+    "Spans": {"call": "spans"},
     "Soft cap": {"soft_cap": 2.0},
     "Sinks": {"call": "sinks"},
     "LSE": {"call": "return_lse"},
@@ -60,6 +63,7 @@ FEATURES = {
     "Tree mask": {"call": "mask"},
     "Tree drafts (`parents`)": {"call": "parents"},
     "Batch invariance": {"batch_invariant": True},
+    "Step invariance": {"step_invariant": True},
     "Summary decode": {"summary": SummaryDecode(128)},
 }
 
@@ -100,10 +104,14 @@ def serve(provider, page_size=16, skip=0, call=None, **options):
     spec = make_spec(**options)
     batch = make_batch("torch", [(66, 70)], spec, page_size).fill_new_tokens()
     pages = [torch.cat([x, x], -1)[..., skip : skip + x.shape[-1]].copy_(x) if skip else x for x in batch.pages]
-    cache = PagedKVCache.wrap_rows(spec, pages) if spec.kv_format else PagedKVCache.wrap(pages[:1], pages[1:])
+    cache = (
+        PagedKVCache.wrap_rows(spec, pages)
+        if spec.kv_format
+        else PagedKVCache.wrap(pages[:1], [pages[-1][..., : spec.value_dim]])
+    )
     backend = AttentionBackend.from_cache(spec, cache, provider)
     batch.backend = backend
-    sight = {call: getattr(batch, f"random_{call}")()} if call in ("mask", "parents") else {}
+    sight = {call: getattr(batch, f"random_{call}")()} if call in ("mask", "parents", "spans") else {}
     per_call = {call: per_head(spec)[1]} if call in ("sinks", "alibi_slopes") else {}
     plan = backend.plan(batch.metadata(**sight))
     result = backend.attend(0, batch.q, plan, return_lse=call == "return_lse", **per_call)

@@ -31,7 +31,7 @@ class Policy(NamedTuple):
     processors: int
     l2_keys: int  # how many keys of one KV head the L2 cache can be trusted to keep
     costs: Costs
-    short_len: int  # the longest query that goes to the decode kernel, and the most tokens in a piece of it
+    short_len: int  # the longest query that goes to the decode kernel, and the most tokens in a piece of it; or 0
     low_len: int  # the most in its low tile
     columns: int  # these three as in `DecodeSettings`
     workers: int

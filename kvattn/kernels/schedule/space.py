@@ -47,7 +47,7 @@ def allocate(bounds: Bounds, policy: Policy, shares: bool, device: torch.device)
     parts = (members + first_cuts + more_cuts * cut_tokens) * q_heads + split_pieces * PIECE_ROWS
 
     ranges = requests + min(requests * _LEVELS, members)
-    pieces = ranges + members // policy.short_len + more_cuts + workers + ranges
+    pieces = ranges + members // max(policy.short_len, 1) + more_cuts + workers + ranges
     tokens_at = records.HEADER_WORDS.value + requests * (records.LIVE_WORDS.value + records.LONG_WORDS.value)
     tokens_at += pieces * records.PIECE_WORDS.value
     claims_at = tokens_at + (parts // (2 * q_heads) + members) * records.TOKEN_WORDS.value

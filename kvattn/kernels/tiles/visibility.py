@@ -113,7 +113,7 @@ def _lowest(rule: Rule, position: tl.tensor) -> tl.tensor:
 def _highest(rule: Rule, position: tl.tensor, width: tl.tensor) -> tl.tensor:
     high = position + width
     if len(rule) > 3:
-        high = tl.minimum(high, _chunk_start(rule, position) + rule.chunk - 1)  # type: ignore[attr-defined]
+        high = tl.minimum(high, _chunk_start(rule, position) + rule.chunk - 1)
     return high
 
 

@@ -78,7 +78,9 @@ class Planner:
 
         def mode(settings: DecodeSettings, tile: int) -> Mode:
             together = side_by_side and not spec.summary  # summary decode's kernels come between the two
-            return Mode(settings, policies.for_attention(v, gpu, settings, keys, tile, together, spec.batch_invariant))
+            policy = policies.for_attention(v, gpu, settings, keys, tile, together, spec.batch_invariant)
+            # Unsplit, the prefill kernel adds a row's keys up in tiles that only their positions decide.
+            return Mode(settings, policy._replace(short_len=0) if spec.step_invariant else policy)
 
         # Ranges start where `attend_range` allows, whichever settings they are read with.
         self.general = mode(general, max(keys, math.gcd(v.page_size, small.low.keys)) if small else keys)

@@ -102,7 +102,7 @@ class TorchProvider(Provider[TorchWork]):
         """Why no shape may depend on the step's lengths, if none may."""
         if self.device.type == "cuda" and work.static:
             return "a graph may replay a static plan with other lengths"
-        if self.device.type == "cuda" and self.spec.batch_invariant:
+        if self.spec.step_invariant or (self.device.type == "cuda" and self.spec.batch_invariant):
             return "invariant bits need one route for all plans"
         return "reading the lengths would wait for the device" if step.lengths is None else None
 
