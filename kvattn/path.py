@@ -9,6 +9,7 @@ the results are merged. Only the page being filled is rewritten, from float32 co
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
