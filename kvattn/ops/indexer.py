@@ -107,6 +107,8 @@ def _pick_on_gpu(gpu: "Gpu", question: Question, work: object, several: bool) ->
 
 
 def _check_tensors(q: Tensor, weights: Tensor, keys: Tensor, key_scales: Tensor | None, plan: Plan) -> None:
+    if plan._maker.page_size == checks.UNPAGED:
+        raise ValueError("pick_keys reads paged keys, so its plan needs a block_table, got None")
     device, dtypes = plan._maker.device, checks.FLOATS + checks.FP8
     arguments.rows("keys", keys, ("pages", plan._maker.page_size, "dim"), dtypes, device)
     checks.integer("the number of pages in keys", len(keys))

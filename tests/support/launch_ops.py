@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 
 import kvattn.compat.flashinfer as flashinfer
-from kvattn import ops
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, ops
 from kvattn.ops import route
 
-KERNELS = {"_carry", "_gather"}  # besides the backend's
+KERNELS = {"_carry", "_gather", "_survey_tokens", "_score_keys", "_select_keys"}  # besides the backend's
 
 
 def launch_ops(device):
@@ -55,3 +55,20 @@ def _launch(device):
     mask = randn(2 * 7) > 0
     wrapper.plan([0, 2], [0, 2], lists[0], [2], 4, 2, 64, 5, custom_mask=mask, q_data_type=q.dtype)
     wrapper.run(q[:2], randn(2, 2, 5, 2, 64))
+
+    # The indexer: DeepSeek's shapes for decode and for prefill, then odd ones on a plan that has no schedule.
+    for provider, rows, heads, dim, page_size, dtype in (
+        ("triton", 1, 64, 128, 64, torch.float8_e4m3fn),
+        ("triton", 5, 64, 128, 64, torch.float8_e4m3fn),
+        ("torch", 5, 3, 24, 5, torch.bfloat16),
+    ):
+        spec, kv_len = AttentionSpec(4, 2, 64, torch.bfloat16), 260 * 64  # two rounds of selection
+        backend = AttentionBackend.unbound(spec, page_size=page_size, device=device, provider=provider)
+        table = indices([[0, 1, 1, 0]] * 2, [[1, -1, 2, 2**31 - 1]] * 2).repeat(1, kv_len // page_size // 4)
+        lengths = indices([0, rows, 2 * rows], [0, rows, 2 * rows]), indices([kv_len, 99], [kv_len, kv_len + 1])
+        plan = backend.plan(AttentionMetadata(*lengths, table, max_query_len=rows))
+        q, keys = randn(2 * rows, heads, dim, dtype=dtype), randn(2, page_size, dim, dtype=dtype)
+        options = {"key_scales": randn(2, page_size, dtype=torch.float32)}
+        if provider == "torch":
+            options = {"limits": indices([7, 99] * rows, [-9, 2**31 - 1] * rows)}
+        ops.pick_keys(q, randn(2 * rows, heads, dtype=torch.float32), keys, plan, 33, **options)

@@ -73,8 +73,7 @@ def pick(
 ) -> None:
     """Fill `out`, int32 `[tokens, count]`."""
     tokens, count = out.shape
-    # A round must at least halve the candidates. Large segments spill registers on AMD.
-    size = LARGE_SEGMENT if how.target.cuda else max(SMALL_SEGMENT, triton.next_power_of_2(2 * count))
+    size = _segment_size(how.target, count)
     segments, widths = Segments(size, SMALL_SEGMENT), _widths(max_kv_len, count, size)
     row_words = widths[0] + 2 * sum(widths[1:])
     rows = min(tokens, TURN.value, SCRATCH_BYTES // (4 * row_words))
@@ -95,6 +94,11 @@ def pick(
             grid = turn.tokens, min(-(-source.width // size), -(-8 * gpu.processors // turn.tokens)), 1
             this = Round(number, source, rounds[min(number + 1, len(rounds) - 1)], out, count)
             launch(_select_keys, gpu, grid, _WIDE, this, seekers, turn, segments, how.target)
+
+
+def _segment_size(target: Target, count: int) -> int:
+    """A round must at least halve the candidates. Large segments spill registers on AMD."""
+    return LARGE_SEGMENT if target.cuda else max(SMALL_SEGMENT, triton.next_power_of_2(2 * count))
 
 
 def _widths(keys: int, count: int, segment: int) -> list[int]:
