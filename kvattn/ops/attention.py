@@ -55,6 +55,7 @@ class Form(NamedTuple):
     dtypes: Dtypes
     page_size: int  # may be `checks.UNPAGED`
     batch_invariant: bool = False
+    latent: bool = False
 
     def spec(self, rules: Conventions) -> AttentionSpec:
         """The window's size and the scale are given at run time, so one provider serves them all."""
@@ -65,6 +66,8 @@ class Form(NamedTuple):
             working,
             value_dim=self.value_dim,
             kv_dtype=working if rules.rotary else stored,
+            latent=self.latent,
+            scale=1.0 if self.latent else None,
             window=None if rules.window_left < 0 else checks.MAX_CONTEXT,
             soft_cap=rules.soft_cap,
             batch_invariant=self.batch_invariant,
@@ -134,19 +137,22 @@ class Attention:
         self._work: Any = self._provider.plan(self._step, self._reserved)
 
     def attend(
-        self, q: Tensor, layer: Layer, out: Tensor, scale: float, gain: float, *, lse: bool = False,
+        self, q: Any, layer: Layer, out: Tensor, scale: float, gain: float, *, lse: bool = False,
         sinks: Tensor | None = None, head_scales: HeadScales | None = None,
     ) -> Tensor | None:  # fmt: skip
-        """Fill `out` with `gain` times the result, and return the LSE in natural logs if it is wanted."""
+        """Fill `out` with `gain` times the result, and return the LSE in natural logs if it is wanted.
+
+        A latent q may be `Slabs`, in the working dtype.
+        """
         working = self._form.dtypes.working
         if head_scales:
             layer = layer._replace(k_scale=head_scales.k, v_scale=head_scales.v)
-        if q.dtype != working:
+        if not self._form.latent and q.dtype != working:
             q = dtypes.widened(q, head_scales.q if head_scales else None, working)
         if self._turns:
             q, layer = self._rotated(q, layer, self._turns)
-        result = out if out.dtype == working else q.new_empty(out.shape)
-        logs = q.new_empty(q.shape[:2], dtype=torch.float32) if lse else None
+        result = out if out.dtype == working else out.new_empty(out.shape, dtype=working)
+        logs = out.new_empty(out.shape[:2], dtype=torch.float32) if lse else None
         self._provider.attend(Call(self._step, self._work, layer, scale, q, result, logs, sinks, self._slopes))
         if result is not out:
             dtypes.store(out, result, gain)

@@ -94,7 +94,7 @@ def test_signature_and_submodule_are_the_installed_flashinfers(name):
     methods = {"plan", "begin_forward", "run", "run_return_lse", "forward", "forward_return_lse"}
     if "Cascade" in name:
         methods -= {"run_return_lse", "forward_return_lse"}
-    for method in ("__init__", "reset_workspace_buffer", *methods):
+    for method in ("__init__", *(("plan", "run") if "MLA" in name else ("reset_workspace_buffer", *methods))):
         got, want = parameters(getattr(mine, method)), parameters(getattr(theirs, method))
         if want[-1][0] == "kwargs":  # decode's plan passes its options on, and keeps their order in a list
             assert got[:8] == want[:8]

@@ -238,7 +238,11 @@ def test_hostile_metadata_on_the_device_spoils_only_its_own_rows(route, provider
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_steps_with_nothing_in_them(route, provider):
     batch, backend = Indexed([(0, 9)], padding=2), backend_for(provider)
-    for plan in (backend.plan(batch.metadata()), backend.plan(AttentionMetadata([0], [], [])), backend.static_plan(1, 1, 1)):
+    for plan in (
+        backend.plan(batch.metadata()),
+        backend.plan(AttentionMetadata([0], [], [])),
+        backend.static_plan(1, 1, 1),
+    ):
         assert batch.pick(plan, 3) == [[-1] * 3] * 2
         assert ops.pick_keys(batch.q[:0], batch.weights[:0], batch.keys, plan, 3).shape == (0, 3)
 
@@ -292,7 +296,9 @@ def test_one_graph_serves_any_later_step(route, provider):
 
 
 @only_triton
-@pytest.mark.parametrize(("tokens", "kv_len", "count"), [(4096, 1 << 15, 2048), (256, 1 << 20, 2048), (3, 1 << 24, 8192)])
+@pytest.mark.parametrize(
+    ("tokens", "kv_len", "count"), [(4096, 1 << 15, 2048), (256, 1 << 20, 2048), (3, 1 << 24, 8192)]
+)
 def test_scores_never_take_over_256_mib(route, monkeypatch, tokens, kv_len, count):
     from kvattn.kernels.indexer import turns
 
@@ -311,7 +317,7 @@ def test_scores_never_take_over_256_mib(route, monkeypatch, tokens, kv_len, coun
 def test_it_compiles_into_one_graph_that_serves_every_plan(seeded):
     torch.compiler.reset()
     compiled = torch.compile(ops.pick_keys, fullgraph=True, dynamic=True, backend="aot_eager")
-    for step, requests in enumerate(([(4, 40), (1, 70)], [(2, 50)] * 3)):
+    for step, requests in enumerate(([(8, 40), (1, 70)], [(2, 50)] * 3)):
         batch = Indexed(requests)
         plan = backend_for("auto").plan(batch.metadata())
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
@@ -336,7 +342,12 @@ def test_it_compiles_into_one_graph_that_serves_every_plan(seeded):
         (lambda b: {"limits": b.weights[:, 0]}, "limits.dtype must be"),
         (lambda b: {"plan": b.metadata()}, "plan must be of type Plan"),
         (lambda b: {"plan": backend_for().plan(AttentionMetadata([0, 2], [40], None))}, "needs a block_table"),
-        (lambda b: {"plan": backend_for().plan(AttentionMetadata([0, 2], [2**24 + 1], torch.zeros(1, 2**20 + 1).int()))}, "max_kv_len must be"),
+        (
+            lambda b: {
+                "plan": backend_for().plan(AttentionMetadata([0, 2], [2**24 + 1], torch.zeros(1, 2**20 + 1).int()))
+            },
+            "max_kv_len must be",
+        ),
     ],
 )
 def test_bad_input_is_refused_by_name(seeded, change, message):

@@ -16,7 +16,13 @@ from kvattn.compat.flashinfer.decode import (
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
-from kvattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
+from kvattn.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
+from kvattn.compat.flashinfer.page import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_seq_lens,
+)
 from kvattn.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
@@ -39,11 +45,13 @@ from kvattn.compat.flashinfer.rope import (
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
     "apply_llama31_rope",
     "apply_llama31_rope_inplace",
     "apply_llama31_rope_pos_ids",

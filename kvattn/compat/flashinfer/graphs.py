@@ -35,6 +35,9 @@ class GraphBuffers:
     def pages(self) -> Tensor:
         return self._buffers["pages"]
 
+    def keeps(self, role: str) -> bool:
+        return role in self._buffers
+
     def admit(self, lengths: Lengths, uniform_q_len: int | None, settings: Hashable, needed: int) -> Limits:
         """Raise unless a graph that was captured earlier can replay this plan."""
         tokens, longest = int(lengths.query_start[-1]), int(lengths.q_lens.max(initial=0))

@@ -33,13 +33,41 @@ def read_paged(named: dict[str, Tensor], page_size: int, device: torch.device) -
     pages = arrays.read(names[1], indices, ("pages",), device)
     counts = arguments.boundaries(names[0], starts, pages.shape[0], from_zero=False)
     arguments.within(names[2], last[counts > 0], 0, page_size)
+    lens = np.where(counts > 0, (counts - 1) * page_size + last, 0)
+    return _listed(names[1], lens, starts, pages, device)._replace(last_page_lens=last)
+
+
+def read_counted(
+    kv_indptr: Tensor, kv_indices: Tensor, kv_len_arr: Tensor, page_size: int, device: torch.device
+) -> KeyLists:
+    """Lists of pages that come with whole lengths. A request may list more pages than it fills."""
+    lens = arguments.on_host("kv_len_arr", kv_len_arr, ("requests",))
+    starts = arguments.on_host("kv_indptr", kv_indptr, (len(lens) + 1,))
+    pages = arrays.read("kv_indices", kv_indices, ("pages",), device)
+    room = arguments.boundaries("kv_indptr", starts, pages.shape[0], from_zero=False) * page_size
+    if (bad := (lens < 0) | (lens > room)).any():
+        index = int(bad.argmax())
+        raise ValueError(f"kv_len_arr[{index}] must be from 0 to what its pages hold, {room[index]}, got {lens[index]}")
+    return _listed("kv_indices", lens, starts, pages, device)
+
+
+def read_table(block_tables: Tensor, seq_lens: Tensor, page_size: int, device: torch.device) -> KeyLists:
+    """A block table, as the lists of its entries that are in use."""
+    lens = arguments.on_host("seq_lens", seq_lens, ("requests",))
+    table = arguments.on_host("block_tables", block_tables, (len(lens), "pages"))
+    arguments.within("seq_lens", lens, 0, table.shape[1] * page_size)
+    counts = -(-lens // page_size)
+    used = table[np.arange(table.shape[1]) < counts[:, None]]
+    return _listed("block_tables", lens, np.cumsum([0, *counts]), arrays.Array(used, None, used.shape), device)
+
+
+def _listed(name: str, lens: NDArray[Any], starts: NDArray[Any], pages: arrays.Array, device: torch.device) -> KeyLists:
     needed = 0
     if pages.host is not None:
         used = pages.host[starts[0] : starts[-1]]
-        arguments.within(names[1], used, 0, None)
+        arguments.within(name, used, 0, None)
         needed = int(used.max(initial=-1)) + 1
-    lens = np.where(counts > 0, (counts - 1) * page_size + last, 0)
-    return KeyLists(lens, starts, needed, pages.on(device, torch.int32)[: max(starts[-1], 1)], last)
+    return KeyLists(lens, starts, needed, pages.on(device, torch.int32)[: max(starts[-1], 1)])
 
 
 def read_ragged(kv_indptr: Tensor) -> KeyLists:

@@ -69,7 +69,41 @@ def append_paged_kv_cache(
     arguments.one_of("kv_layout", kv_layout, ("NHD", "HND"))
     keys, values = unpack(paged_kv_cache, kv_layout)
     named = {"append_key": append_key, "append_value": append_value, "the key cache": keys, "the value cache": values}
+    _append(named, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+
+
+@route.eager
+def append_paged_mla_kv_cache(
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """`append_paged_kv_cache` for latents and their rotary parts: `[tokens, dim]`, into `[pages, page_size, dim]`."""
+    named = {"append_ckv": append_ckv, "append_kpe": append_kpe, "ckv_cache": ckv_cache, "kpe_cache": kpe_cache}
+    for name, given in named.items():
+        axes = ("pages", "page_size") if name.endswith("cache") else ("tokens",)
+        checks.tensor(name, given, (*axes, "dim"), checks.FLOATS + checks.FP8, None)
+    as_heads = {f"{name}, as one head,": given.unsqueeze(-2) for name, given in named.items()}
+    _append(as_heads, batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len)
+
+
+def _append(
+    named: dict[str, Tensor],
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """`named` holds new keys, new values and their two caches, in that order."""
     cache.check_entries(named, None)
+    append_key, append_value, keys, values = named.values()
     checks.tensor("kv_last_page_len", kv_last_page_len, ("requests",), checks.INTEGERS, None)
     count, tokens, device = kv_last_page_len.shape[0], append_key.shape[0], keys.device
     pages = arguments.integers("kv_indices", kv_indices, ("pages",), device)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from kvattn.cache.layer import Layer, as_pages
-from kvattn.common import checks
+from kvattn.common import checks, slabs
+from kvattn.common.slabs import Heads
 from kvattn.compat.flashinfer import indptrs, page
 from kvattn.compat.flashinfer.graphs import Buffers, GraphBuffers
 from kvattn.ops import arguments, attention, masks, route
@@ -129,13 +130,15 @@ class Wrapper:
         joined = np.concatenate([lengths.query_start, lengths.kv_lens, keys.starts[:-1]])
         tensors = {"lengths": indptrs.upload(joined, self.device, torch.int32)}
         repeated = {"qo_indptr": lengths.query_start, "kv_indptr": keys.starts, "last_page_len": keys.last_page_lens}
+        repeated["kv_lens"] = lengths.kv_lens
         if keys.pages is not None:
             tensors["pages"] = keys.pages
         if mask is not None:
             repeated["mask_indptr"], rows = indptrs.mask_rows(lengths)
             tensors |= {"mask": mask, "mask_rows": indptrs.upload(rows, self.device, torch.int64)}
         if self._graph:
-            tensors |= {k: indptrs.upload(x, self.device, torch.int32) for k, x in repeated.items() if x is not None}
+            kept = {role: x for role, x in repeated.items() if x is not None and self._graph.keeps(role)}
+            tensors |= {role: indptrs.upload(x, self.device, torch.int32) for role, x in kept.items()}
             self._graph.check_room(tensors)
 
         def adopt() -> None:
@@ -188,15 +191,17 @@ class Wrapper:
     def _tokens_first(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return (k, v) if self._kv_layout == "NHD" else (k.transpose(0, 1), v.transpose(0, 1))
 
-    def _run(self, settings: _Planned, q: Tensor, layer: Layer, scoring: ScoreOptions | None, extras: Extras) -> Result:
+    def _run(self, settings: _Planned, q: Heads, layer: Layer, scoring: ScoreOptions | None, extras: Extras) -> Result:
         """`scoring`, if given, replaces the plan's for this run alone. An option that is not given costs no call."""
         q_scale, k_scale, v_scale, out, lse, return_lse, sinks, window_left, lse_base, lse_layout, args = extras
         form, tokens, (rules, sm_scale) = settings.form, self._tokens, scoring or settings.scoring
         if window_left is not None:
             rules = rules._replace(window_left=attention.read_window(window_left))
-        checks.token_rows("q", q, tokens, form.q_heads, form.head_dim, form.dtypes.q, self.device)
+        like = slabs.first(q)
+        if not form.latent:  # whose wrapper has checked both slabs
+            checks.token_rows("q", like, tokens, form.q_heads, form.head_dim, form.dtypes.q, self.device)
         if out is None:
-            out = q.new_empty(tokens, form.q_heads, form.value_dim, dtype=form.dtypes.out)
+            out = like.new_empty(tokens, form.q_heads, form.value_dim, dtype=form.dtypes.out)
         else:
             checks.token_rows("out", out, tokens, form.q_heads, form.value_dim, form.dtypes.out, self.device)
             checks.writable("out", out)
@@ -205,9 +210,9 @@ class Wrapper:
             scale = attention.read_scale(form.head_dim, sm_scale, q_scale=q_scale, k_scale=k_scale)
         gain = 1 if v_scale is None else attention.read_factor("v_scale", v_scale)
         if return_lse or lse is not None or lse_base != "log2" or lse_layout != "NH":
-            lse = _read_lse(extras, q)
+            lse = _read_lse(extras, like)
         if sinks is not None:
-            sinks = _read_sinks(sinks, rules, q)
+            sinks = _read_sinks(sinks, rules, like)
         head_scales = HeadScales.read(args, form.dtypes, form[:2], self.device) if args else None
 
         planned = self._planned.get(rules) or self._plan_also(form, rules)

@@ -129,7 +129,9 @@ def _find_keys(pages: tl.tensor, tile: tl.tensor, reach: tl.tensor, S: tl.conste
 
 
 @triton.jit
-def _load_operand(starts: tl.tensor, live: tl.tensor, E5M2: tl.constexpr, S: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+def _load_operand(
+    starts: tl.tensor, live: tl.tensor, E5M2: tl.constexpr, S: tl.constexpr, G: tl.constexpr
+) -> tl.tensor:
     if S.in_fp8:
         rows = load_rows(starts.to(tl.pointer_type(tl.float8e4nv)), live, S.dim, S.width)
     else:

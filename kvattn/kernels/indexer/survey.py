@@ -71,7 +71,9 @@ def _find_request(schedule: Schedule, token: tl.tensor, rows: tl.tensor) -> Requ
     """Padding has no keys, and nor has any token if q is too short for the step. A broken request has none already."""
     request, tokens = find_live(schedule, token).request, header(schedule, records.TOKENS)
     live = (token < tokens) & (tokens <= rows)
-    return Request(request.index, request.first_token, tl.where(live, request.q_len, 0), tl.where(live, request.kv_len, 0))
+    return Request(
+        request.index, request.first_token, tl.where(live, request.q_len, 0), tl.where(live, request.kv_len, 0)
+    )
 
 
 @triton.jit
