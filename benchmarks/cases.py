@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,6 +13,7 @@ from kvattn import AttentionMetadata
 
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16  # Llama-3-8B
 DTYPE = torch.bfloat16
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # nothing is timed on a CPU, but tests run our side there
 
 
 @dataclass(frozen=True)
@@ -125,10 +127,15 @@ SHARED_PREFIXES = [
 TABLES = {"scoreboard": CASES + SHARED_PREFIXES, "shapes": OTHER_SHAPES, "sizes": OTHER_SIZES}
 
 
+def layers_for(layer_bytes: int) -> int:
+    """Enough layers that the L2 cache cannot hold what is read of them."""
+    return min(max(math.ceil(5e8 / layer_bytes), 4), 32) if DEVICE == "cuda" else 2
+
+
 @functools.lru_cache(maxsize=1)
 def _noise(dtype: torch.dtype, elements: int) -> torch.Tensor:
     """Drawing gigabytes takes longer than timing a case, so cases in a row cut their caches from the same."""
-    return torch.randn(elements, dtype=torch.float16 if dtype.itemsize == 1 else dtype, device="cuda").to(dtype)
+    return torch.randn(elements, dtype=torch.float16 if dtype.itemsize == 1 else dtype, device=DEVICE).to(dtype)
 
 
 class Workload:
@@ -143,21 +150,21 @@ class Workload:
         shared = [keys // page_size for _, keys in case.shared]
         own = [count - sum(shared) for count in self.page_counts]
         sizes = [groups * count for (groups, _), count in zip(case.shared, shared, strict=True)]
-        *levels, tails = torch.randperm(sum(sizes) + sum(own), dtype=torch.int32, device="cuda").split(
+        *levels, tails = torch.randperm(sum(sizes) + sum(own), dtype=torch.int32, device=DEVICE).split(
             [*sizes, sum(own)]
         )
         # A block table for each level of sharing, and one for the rest.
         self.levels = [ids.view(groups, -1).clone() for ids, (groups, _) in zip(levels, case.shared, strict=True)]
         self.levels.append(torch.nn.utils.rnn.pad_sequence(tails.split(own), batch_first=True))
         self.table = torch.cat([table.repeat_interleave(len(own) // len(table), 0) for table in self.levels], 1)
-        self.q = torch.randn(self.query_start[-1], q_heads, dim, dtype=dtype, device="cuda")
-        self.sinks = torch.randn(q_heads, dtype=dtype, device="cuda").float() if case.shape.sinks else None
+        self.q = torch.randn(self.query_start[-1], q_heads, dim, dtype=dtype, device=DEVICE)
+        self.sinks = torch.randn(q_heads, dtype=dtype, device=DEVICE).float() if case.shape.sinks else None
 
         pages, (_, value_dim) = sum(sizes) + sum(own), case.shape.dims
         seen = sum(min(keys, new + (case.shape.window or keys)) for new, keys in case.requests)
-        count = min(max(math.ceil(5e8 / (min(seen, pages * page_size) * case.shape.token_bytes)), 4), 32)
+        count = layers_for(min(seen, pages * page_size) * case.shape.token_bytes)
         size = pages * page_size * kv_heads * (dim + value_dim)
-        noise = _noise(case.shape.kv_dtype, max(count * size, 1 << 32))[: count * size].view(count, size)
+        noise = _noise(case.shape.kv_dtype, max(count * size, 1 << 32 if DEVICE == "cuda" else 0))[: count * size].view(count, size)
         rows = pages, page_size, kv_heads
         self.layers = [
             layer.view(*rows, -1).split([dim, value_dim], -1)
@@ -178,17 +185,17 @@ class Workload:
     def host_metadata(self) -> AttentionMetadata:
         return AttentionMetadata(torch.tensor(self.query_start), torch.tensor(self.kv_lens), self.table.cpu())
 
-    def error(self, out: torch.Tensor) -> float:
+    def error(self, out: torch.Tensor, spans: Sequence[tuple[int, int]] = ()) -> float:
         """Layer 0's worst relative error against float32, among 16 tokens spread through the batch."""
         rows = sorted({round(step * (len(self.q) - 1) / 15) for step in range(16)})
-        wanted = torch.stack([self._row(row) for row in rows])
+        wanted = torch.stack([self._row(row, spans) for row in rows])
         misses = (out.view(*self.q.shape[:2], -1)[rows].float() - wanted).norm(dim=(1, 2))
         return float((misses / wanted.norm(dim=(1, 2))).max())
 
-    def _row(self, row: int) -> torch.Tensor:
+    def _row(self, row: int, spans: Sequence[tuple[int, int]]) -> torch.Tensor:
         request = next(index for index, end in enumerate(self.query_start[1:]) if row < end)
         visible = self.kv_lens[request] - (self.query_start[request + 1] - 1 - row)
-        seen = slice(max(visible - (self.shape.window or visible), 0), visible)
+        seen = slice(max(visible - (self.shape.window or visible), 0), max([visible, *(b for a, b in spans if a < visible)]))
         k, v = (pages[self.table[request].long()].flatten(0, 1)[seen].float() for pages in self.layers[0])
         _, kv_heads, dim = self.shape.heads
         scores = torch.einsum("hgd,khd->hgk", self.q[row].float().view(kv_heads, -1, dim), k) * dim**-0.5
@@ -197,3 +204,19 @@ class Workload:
         if self.sinks is not None:
             scores = torch.cat([scores, self.sinks.view(kv_heads, -1, 1)], -1)
         return torch.einsum("hgk,khd->hgd", scores.softmax(-1)[..., : len(v)], v).flatten(0, 1)
+
+
+class EqualRequests:
+    """Requests of one size in shuffled pages, for a benchmark that fills those itself."""
+
+    def __init__(self, requests: int, keys: int, new: int, page_size: int) -> None:
+        self.q_lens, self.kv_lens = [new] * requests, [keys] * requests
+        self.query_start = [0, *accumulate(self.q_lens)]
+        arange = functools.partial(torch.arange, dtype=torch.int32, device=DEVICE)
+        self.table = torch.randperm(requests * keys // page_size, dtype=torch.int32, device=DEVICE).view(requests, -1)
+        self.slots = (self.table[..., None] * page_size + arange(page_size)).flatten(1)
+        self.ends = arange(keys - new + 1, keys + 1).repeat(requests)  # of the keys that each token sees
+
+    def __str__(self) -> str:
+        new = self.q_lens[0]
+        return f"{len(self.kv_lens)}x{self.kv_lens[0] / 1024:g}k" + f", {new:,} tokens" * (new > 1)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from benchmarks.cases import Shape, Workload
+from benchmarks.cases import DEVICE, EqualRequests, Shape, Workload
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
 
 Run = Callable[[int], torch.Tensor]
@@ -19,10 +20,11 @@ def _int32(values: list[int], device: str = "cpu") -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def device_metadata(work: Workload) -> AttentionMetadata:
+def device_metadata(work: Workload | EqualRequests, **more: object) -> AttentionMetadata:
     """As an engine gives it: lengths on the device, and only their bounds on the host."""
-    lengths = _int32(work.query_start, "cuda"), _int32(work.kv_lens, "cuda")
-    return AttentionMetadata(*lengths, work.table, max_query_len=max(work.q_lens), max_kv_len=max(work.kv_lens))
+    lengths = _int32(work.query_start, DEVICE), _int32(work.kv_lens, DEVICE)
+    bounds = {"max_query_len": max(work.q_lens), "max_kv_len": max(work.kv_lens)}
+    return AttentionMetadata(*lengths, work.table, **bounds, **more)
 
 
 def kvattn_backend(work: Workload, provider: str = "auto", **options: object) -> AttentionBackend:
@@ -32,10 +34,21 @@ def kvattn_backend(work: Workload, provider: str = "auto", **options: object) ->
     return AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)), provider)
 
 
-def static_plan(backend: AttentionBackend, work: Workload) -> Plan:
+def compact_backend(work: Workload, kv_format: str, **options: object) -> AttentionBackend:
+    """With a cache of its own, into which the workload's keys and values are written."""
+    pages, page_size = work.layers[0][0].shape[:2]
+    spec = AttentionSpec(*work.shape.heads, work.shape.dtype, kv_format=kv_format, **options)
+    backend = AttentionBackend(spec, num_layers=len(work.layers), num_pages=pages, page_size=page_size, device=DEVICE)
+    slots = torch.arange(pages * page_size, device=DEVICE)
+    for layer, (k, v) in enumerate(work.layers):
+        backend.write(layer, k.flatten(0, 1), v.flatten(0, 1), slot_mapping=slots)
+    return backend
+
+
+def static_plan(backend: AttentionBackend, work: Any, **more: int) -> Plan:
     """As vLLM sizes its own by default, with room for seven drafts, or larger if the case needs that."""
     requests = max(len(work.kv_lens), 256)
-    return backend.static_plan(requests, max(len(work.q), 8192) + 8 * requests, max(*work.kv_lens, 131072))
+    return backend.static_plan(requests, max(len(work.q), 8192) + 8 * requests, max(*work.kv_lens, 131072), **more)
 
 
 def kvattn(work: Workload, provider: str = "auto", static: bool = True, **options: object) -> Run:
@@ -88,33 +101,36 @@ def flash_attention_3(work: Workload) -> Run:
         s_aux=None if work.sinks is None else work.sinks.to(shape.dtype),
     )
     if shape.fp8:
-        ones = torch.ones(len(work.kv_lens), shape.heads[1], device="cuda")
+        ones = torch.ones(len(work.kv_lens), shape.heads[1], device=DEVICE)
         attend = partial(attend, q_descale=ones, k_descale=ones, v_descale=ones)
     q = work.q.to(shape.kv_dtype)
     return lambda layer: attend(q, *work.layers[layer])
 
 
 def vllm_triton(work: Workload) -> Run | None:
-    """vLLM's portable kernel, for the heads that are too wide for FlashAttention-3."""
-    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+    """For the heads that are too wide for FlashAttention-3."""
+    return unified_attention(work) if work.shape.heads[2] > 256 else None
+
+
+def unified_attention(work: Workload, **options: object) -> Run:
+    """vLLM's portable kernel."""
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention as attend
 
     (q_heads, kv_heads, dim), step, out = work.shape.heads, device_metadata(work), torch.empty_like(work.q)
-    if dim <= 256:
-        return None
     lengths = step.query_start, step.max_query_len, step.kv_lens, step.max_kv_len
     rules = dim**-0.5, True, _window_size(work.shape), work.table, 0.0, None, None, None
     parts = 128 // kv_heads, q_heads, 16  # as its backend splits the keys of a small batch
-    scratch = [torch.empty(size, device="cuda") for size in ((*parts, dim), parts, parts)]
+    scratch = [torch.empty(size, device=DEVICE) for size in ((*parts, dim), parts, parts)]
 
     def run(layer: int) -> torch.Tensor:
-        unified_attention(work.q, *work.layers[layer], out, *lengths, *rules, parts[0], parts[2], *scratch)
+        attend(work.q, *work.layers[layer], out, *lengths, *rules, parts[0], parts[2], *scratch, **options)
         return out
 
     return run
 
 
 def workspace() -> torch.Tensor:
-    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+    return torch.zeros(512 << 20, dtype=torch.uint8, device=DEVICE)
 
 
 def page_lists(work: Workload) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -172,7 +188,7 @@ def flashinfer_xqa(work: Workload) -> Run | None:
     if not work.decodes_only or shape.soft_cap or shape.value_dim or shape.page_size > 128:
         return None
     table = torch.nn.functional.pad(work.table, (0, -work.table.shape[1] % 16))
-    rest = workspace(), table, _int32(work.kv_lens, "cuda"), max(work.kv_lens), shape.heads[2] ** -0.5
+    rest = workspace(), table, _int32(work.kv_lens, DEVICE), max(work.kv_lens), shape.heads[2] ** -0.5
     options = {"window_left": _window_left(shape), "sinks": work.sinks}
     return lambda layer: xqa_batch_decode_with_kv_cache(work.q, work.layers[layer], *rest, **options)
 
@@ -210,7 +226,7 @@ _PACKAGES = {"fa3": "vllm.vllm_flash_attn", "vllm": "vllm.v1.attention.ops", "fi
 @cache
 def missing(peer: str) -> str | None:
     """Why a peer cannot run here, if it cannot."""
-    if "fa3" in peer and torch.cuda.get_device_capability() != (9, 0):
+    if "fa3" in peer and (DEVICE != "cuda" or torch.cuda.get_device_capability() != (9, 0)):
         return "it needs a Hopper GPU"
     try:
         importlib.import_module(_PACKAGES[peer.split("-")[0]])

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,7 +14,8 @@ import torch
 
 import kvattn.compat.flashinfer as compat
 from benchmarks import contestants, report
-from benchmarks.cases import CASES, DTYPE, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Workload
+from benchmarks.cases import CASES, DEVICE, DTYPE, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Workload
+from benchmarks.compact import FORMATS
 from benchmarks.timing import microseconds_per_layer
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Rotary, ops
 
@@ -35,24 +37,30 @@ class Match(NamedTuple):
 
 
 def randn(*shape: int, dtype: torch.dtype = DTYPE) -> torch.Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
 
 
 def int32(values: object) -> torch.Tensor:
-    return torch.as_tensor(values, dtype=torch.int32, device="cuda")
+    return torch.as_tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def cos_sin_table(positions: int) -> torch.Tensor:
     angles = torch.arange(positions).double()[:, None] * THETA ** -(torch.arange(0, HEAD_DIM, 2).double() / HEAD_DIM)
-    return torch.cat([angles.cos(), angles.sin()], 1).float().cuda()
+    return torch.cat([angles.cos(), angles.sin()], 1).float().to(DEVICE)
 
 
-def rotary_and_write(requests: int, q_len: int) -> Match:
-    """The first kernel of `forward`, against FlashInfer's two. No public call launches ours alone with q."""
+def rotary_and_write(requests: int, q_len: int, kv_format: str | None = None) -> Match:
+    """The first kernel of `forward`, against FlashInfer's two. No public call launches ours alone with q.
+
+    FlashInfer's cache is in bfloat16, whatever ours is.
+    """
     flashinfer, kv_len, layers = importlib.import_module("flashinfer"), 1024, 32 if q_len == 1 else 8
     tokens, columns = requests * q_len, kv_len // PAGE_SIZE
     spec = AttentionSpec(Q_HEADS, KV_HEADS, HEAD_DIM, DTYPE, rotary=Rotary(THETA, kv_len))
-    backend = AttentionBackend(spec, num_layers=layers, num_pages=requests * columns, device="cuda")
+    sizes = {"num_layers": layers, "num_pages": requests * columns, "device": DEVICE}
+    backend = plain = AttentionBackend(spec, **sizes)
+    if kv_format:
+        backend = AttentionBackend(replace(spec, kv_format=kv_format), **sizes)
     pages, starts = int32(torch.randperm(requests * columns)), int32(range(0, tokens + 1, q_len))
     lens, table = int32([kv_len] * requests), cos_sin_table(kv_len)
     plan = backend.plan(AttentionMetadata(starts, lens, pages.view(requests, -1), max_query_len=q_len))
@@ -66,7 +74,7 @@ def rotary_and_write(requests: int, q_len: int) -> Match:
 
     def theirs(rotate: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> Run:
         def run(layer: int) -> object:
-            (q, k), stored = rotate(*rows[layer][:2]), (backend.cache.key(layer), backend.cache.value(layer))
+            (q, k), stored = rotate(*rows[layer][:2]), (plain.cache.key(layer), plain.cache.value(layer))
             flashinfer.append_paged_kv_cache(
                 k.view(tokens, -1, HEAD_DIM), rows[layer][2], owners, positions, stored, *lists
             )
@@ -82,24 +90,29 @@ def rotary_and_write(requests: int, q_len: int) -> Match:
             )
         ),
     }
-    return Match(f"Rotary and cache write, {tokens:,} token{'s' * (tokens > 1)}", ours, peers, layers)
+    name = f"Rotary and {kv_format or 'cache'} write, {tokens:,} token{'s' * (tokens > 1)}"
+    return Match(name, ours, peers, layers)
 
 
 def writes() -> Iterator[Match]:
     yield from (rotary_and_write(*shape) for shape in ((1, 1), (64, 1), (8, 1024)))
 
 
+def compact_writes() -> Iterator[Match]:
+    yield from (rotary_and_write(*shape, kv_format) for kv_format in FORMATS for shape in ((64, 1), (8, 1024)))
+
+
 def bandwidth() -> Iterator[Match]:
     tokens, layers = 8192, 8
     new, caches = randn(layers, 2, tokens, KV_HEADS, HEAD_DIM), randn(layers, 2, 1024, PAGE_SIZE, KV_HEADS, HEAD_DIM)
-    slots = (torch.randperm(1024)[: tokens // PAGE_SIZE, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten().cuda()
+    slots = (torch.randperm(1024)[: tokens // PAGE_SIZE, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten().to(DEVICE)
 
     def store(layer: int) -> None:
         ops.reshape_and_cache_flash(*new[layer], *caches[layer], slots, "auto", 1.0, 1.0)
 
     yield Match("`reshape_and_cache_flash`, 8,192 tokens", store, {}, layers, 2 * new[0].nbytes)
     q, k = (randn(layers, 2, tokens, heads * HEAD_DIM) for heads in (Q_HEADS, KV_HEADS))
-    table, positions = cos_sin_table(tokens), torch.arange(tokens, device="cuda")
+    table, positions = cos_sin_table(tokens), torch.arange(tokens, device=DEVICE)
 
     def rotate(layer: int) -> None:
         ops.rotary_embedding_neox(q[layer, 1], k[layer, 1], positions, q[layer, 0], k[layer, 0], table)
@@ -109,7 +122,7 @@ def bandwidth() -> Iterator[Match]:
 
 def wrapped(name: str, kind: str) -> Match:
     work = Workload(next(case for case in CASES if case.name == name))
-    scratch, lists, sizes = torch.empty(0, device="cuda"), contestants.page_lists(work), (Q_HEADS, KV_HEADS, HEAD_DIM)
+    scratch, lists, sizes = torch.empty(0, device=DEVICE), contestants.page_lists(work), (Q_HEADS, KV_HEADS, HEAD_DIM)
     caches: list[tuple[object, ...]] = [(layer,) for layer in work.layers]
     if kind == "paged prefill":
         wrapper = compat.BatchPrefillWithPagedKVCacheWrapper(scratch)
@@ -152,7 +165,7 @@ def single() -> Iterator[Match]:
 def one_gather(requests: int) -> Match:
     length, layers = 32768, 16 // requests + 2
     caches = randn(layers, 2, requests, KV_HEADS, length, HEAD_DIM)
-    selected = torch.randint(length // 16, (requests, 1, 128), device="cuda")
+    selected = torch.randint(length // 16, (requests, 1, 128), device=DEVICE)
     sizes = {"raw_block_size": 16, "local_window_tokens": 256, "local_alignment_tokens": None}
     workspaces: list[dict[str, torch.Tensor]] = [{}, {}]
 
@@ -188,7 +201,7 @@ def path_cache() -> Iterator[Match]:
     yield one_path_cache(4096, 32, 64, torch.float32)
 
 
-GROUPS = {group.__name__: group for group in (writes, bandwidth, wrappers, single, gather, path_cache)}
+GROUPS = {group.__name__: group for group in (writes, compact_writes, bandwidth, wrappers, single, gather, path_cache)}
 
 
 @cache

@@ -48,6 +48,7 @@ BACKENDS: dict[str, dict[str, Any]] = {
     "fa3": {"attention_backend": "FLASH_ATTN"},
     "kvattn": {"attention_backend": "CUSTOM"},
     "kvattn-unshared": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"share_prefixes": False}}},
+    "kvattn-k6v4": {"attention_backend": "CUSTOM", "kv_cache_dtype": "k6v4"},
     "kvattn-summary": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"summary_budget": 4096}}},
 }
 
