@@ -164,7 +164,9 @@ class Workload:
         seen = sum(min(keys, new + (case.shape.window or keys)) for new, keys in case.requests)
         count = layers_for(min(seen, pages * page_size) * case.shape.token_bytes)
         size = pages * page_size * kv_heads * (dim + value_dim)
-        noise = _noise(case.shape.kv_dtype, max(count * size, 1 << 32 if DEVICE == "cuda" else 0))[: count * size].view(count, size)
+        noise = _noise(case.shape.kv_dtype, max(count * size, 1 << 32 if DEVICE == "cuda" else 0))[: count * size].view(
+            count, size
+        )
         rows = pages, page_size, kv_heads
         self.layers = [
             layer.view(*rows, -1).split([dim, value_dim], -1)
@@ -195,7 +197,9 @@ class Workload:
     def _row(self, row: int, spans: Sequence[tuple[int, int]]) -> torch.Tensor:
         request = next(index for index, end in enumerate(self.query_start[1:]) if row < end)
         visible = self.kv_lens[request] - (self.query_start[request + 1] - 1 - row)
-        seen = slice(max(visible - (self.shape.window or visible), 0), max([visible, *(b for a, b in spans if a < visible)]))
+        seen = slice(
+            max(visible - (self.shape.window or visible), 0), max([visible, *(b for a, b in spans if a < visible)])
+        )
         k, v = (pages[self.table[request].long()].flatten(0, 1)[seen].float() for pages in self.layers[0])
         _, kv_heads, dim = self.shape.heads
         scores = torch.einsum("hgd,khd->hgk", self.q[row].float().view(kv_heads, -1, dim), k) * dim**-0.5

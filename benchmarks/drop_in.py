@@ -105,7 +105,9 @@ def compact_writes() -> Iterator[Match]:
 def bandwidth() -> Iterator[Match]:
     tokens, layers = 8192, 8
     new, caches = randn(layers, 2, tokens, KV_HEADS, HEAD_DIM), randn(layers, 2, 1024, PAGE_SIZE, KV_HEADS, HEAD_DIM)
-    slots = (torch.randperm(1024)[: tokens // PAGE_SIZE, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten().to(DEVICE)
+    slots = (
+        (torch.randperm(1024)[: tokens // PAGE_SIZE, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten().to(DEVICE)
+    )
 
     def store(layer: int) -> None:
         ops.reshape_and_cache_flash(*new[layer], *caches[layer], slots, "auto", 1.0, 1.0)

@@ -53,7 +53,9 @@ def kvattn(work: Indexed) -> Run:
     spec = AttentionSpec(16, 1, 576, DTYPE, value_dim=512, latent=True, scale=1.0)  # only its plan is used
     backend = AttentionBackend.unbound(spec, page_size=PAGE_SIZE, device=DEVICE)
     plan = backend.plan(device_metadata(work), out=static_plan(backend, work))
-    return lambda layer: ops.pick_keys(work.q, work.weights, work.keys[layer], plan, work.count, key_scales=work.scales[layer])
+    return lambda layer: ops.pick_keys(
+        work.q, work.weights, work.keys[layer], plan, work.count, key_scales=work.scales[layer]
+    )
 
 
 def _deep_gemm_scores(work: Indexed) -> Run:

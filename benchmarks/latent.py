@@ -106,7 +106,9 @@ def flash_attention_3(work: Latents) -> Run | None:
     new, keys = step.max_query_len, step.max_kv_len
     if work.picked_slots is None:
         options = {"headdim_v": VALUE, "cu_seqlens_q": starts, "page_size": page_size, "causal": True}
-        schedule = vllm_flash_attn().get_scheduler_metadata(len(lens), new, keys, work.heads, 1, KEY - VALUE, lens, **options)
+        schedule = vllm_flash_attn().get_scheduler_metadata(
+            len(lens), new, keys, work.heads, 1, KEY - VALUE, lens, **options
+        )
     else:
         table, page_size, new, keys = work.picked_slots, 1, 1, work.picked_slots.shape[1]
         starts, lens = torch.arange(len(table) + 1, device=DEVICE).int(), table.new_full(table.shape[:1], keys)

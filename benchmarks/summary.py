@@ -2,41 +2,59 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 
 import torch
 
 from benchmarks import report
 from benchmarks.cases import DTYPE, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Case, Workload
-from benchmarks.contestants import PEERS, Run, device_metadata, kvattn, missing
+from benchmarks.contestants import PEERS, Run, compact_backend, device_metadata, kvattn, missing
 from benchmarks.scoreboard import OUR_WORST_ERROR, PEER_WORST_ERROR
 from benchmarks.timing import microseconds_per_layer
-from kvattn import AttentionBackend, AttentionSpec, PagedKVCache, SummaryDecode
+from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, SummaryDecode
 
 K = 1024
 LONG = [(1, 128 * K, 4096), (8, 32 * K, 2048), (8, 128 * K, 4096)]  # requests, keys, budget
 SHORT = [(1, 4 * K), (16, K), (64, 4 * K)]
 
 
-def decodes(requests: int, keys: int) -> Workload:
-    return Workload(Case(f"{requests}x{keys / K:g}k", [(1, keys)] * requests))
+def decodes(requests: int, keys: int, new: int = 1) -> Workload:
+    return Workload(Case(f"{requests}x{keys / K:g}k", [(new, keys)] * requests))
 
 
-def backend_for(work: Workload, summary: SummaryDecode | None, provider: str = "auto") -> AttentionBackend:
+def backend_for(work: Workload, summary: SummaryDecode | None) -> AttentionBackend:
     spec = AttentionSpec(Q_HEADS, KV_HEADS, HEAD_DIM, DTYPE, summary=summary)
-    backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)), provider)
-    for layer in range(len(work.layers) if summary and provider == "auto" else 0):
+    backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)))
+    for layer in range(len(work.layers) if summary else 0):
         backend.refresh_summaries(layer, work.page_ids)
     return backend
 
 
-def sparse(work: Workload, summary: SummaryDecode) -> Run:
+def sparse(work: Workload, summary: SummaryDecode, kv_format: str | None = None) -> Run:
     """Also checks the output, against the torch provider's attention to the blocks that were chosen."""
-    backend, reference = backend_for(work, summary), backend_for(work, summary, "torch")
+    backend = compact_backend(work, kv_format, summary=summary) if kv_format else backend_for(work, summary)
+    reference = AttentionBackend.from_cache(backend.spec, backend.cache, "torch")
     plan = backend.plan(device_metadata(work))
     _, blocks, _ = backend.summary_decode(0, work.q, plan, return_selection=True)
     want = reference.summary_decode(0, work.q, reference.plan(work.host_metadata()), selected=blocks).float()
     if not (error := (backend.attend(0, work.q, plan) - want).norm() / want.norm()) <= OUR_WORST_ERROR:
         sys.exit(f"error: summary decode of {work.case.name} has a relative error of {error:.1e}")
+    return lambda layer: backend.attend(layer, work.q, plan)
+
+
+def sparse_drafts(work: Workload, budget: int) -> Run:
+    """Also checks each request's last token against plain summary decode. A near tie may change a few heads' blocks."""
+    new, requests = work.q_lens[0], len(work.q_lens)
+    backend, plain = (
+        backend_for(work, SummaryDecode(budget, max_drafts=new - 1)),
+        backend_for(work, SummaryDecode(budget)),
+    )
+    plan, last = backend.plan(device_metadata(work)), slice(new - 1, None, new)
+    alone = plain.plan(AttentionMetadata(range(requests + 1), work.kv_lens, work.table))
+    want = plain.attend(0, work.q[last], alone).float()
+    errors = (backend.attend(0, work.q, plan)[last] - want).norm(dim=2) / want.norm(dim=2)
+    if not (error := errors.median()) <= OUR_WORST_ERROR:
+        sys.exit(f"error: summary decode of {work.case.name} has a median relative error of {error:.1e}")
     return lambda layer: backend.attend(layer, work.q, plan)
 
 
@@ -49,20 +67,43 @@ def forward(work: Workload, summary: SummaryDecode | None, static_len: int | Non
     return lambda layer: backend.write(layer, k, k, plan)
 
 
+def beside_dense_peers(work: Workload, ours: dict[str, Run]) -> tuple[dict[str, float], str]:
+    """Everyone's time, and the best peer's name. Without peers, that is our own "dense"."""
+    peers = {name: run for name in PEERS if not missing(name) and (run := PEERS[name](work))}
+    peers = {name: run for name, run in peers.items() if work.error(run(0)) <= PEER_WORST_ERROR}
+    times = microseconds_per_layer(ours | peers, len(work.layers))
+    return times, min(peers, key=times.__getitem__, default="dense")
+
+
 def speed() -> str:
     rows = []
     for requests, keys, budget in LONG:
         work, summary = decodes(requests, keys), SummaryDecode(budget)
-        peers = {name: run for name in PEERS if not missing(name) and (run := PEERS[name](work))}
-        peers = {name: run for name, run in peers.items() if work.error(run(0)) <= PEER_WORST_ERROR}
         ours = {"sparse": sparse(work, summary), "dense": kvattn(work), "forward": forward(work, summary)}
-        times = microseconds_per_layer(ours | peers, len(work.layers))
-        best = min(peers, key=times.__getitem__, default="dense")
+        times, best = beside_dense_peers(work, ours)
         cells = [f"{times[name]:.1f}" for name in ours] + [f"{times[best]:.1f} {best}"]
         ratios = [f"{times[best] / times[name]:.2f}" for name in ("sparse", "forward")]
         rows.append([work.case.name, str(budget), *cells, *ratios])
     header = ["Summary `attend`, µs", "Dense `attend`, µs", "Summary `forward`, µs", "Best dense peer, µs"]
     return report.markdown(["Case", "Budget", *header, "Ratio", "Ratio of `forward`"], rows)
+
+
+def _long_requests(new: int, make: Callable[[Workload, int], Run]) -> str:
+    rows = []
+    for requests, keys, budget in LONG:
+        work = decodes(requests, keys, new)
+        times, best = beside_dense_peers(work, {"sparse": make(work, budget), "dense": kvattn(work)})
+        cells = f"{times['sparse']:.1f}", f"{times[best]:.1f} {best}", f"{times[best] / times['sparse']:.2f}"
+        rows.append([work.case.name, str(budget), *cells])
+    return report.markdown(["Case", "Budget", "Summary `attend`, µs", "Best dense peer in bf16, µs", "Ratio"], rows)
+
+
+def drafts() -> str:
+    return "With 3 drafts a request:\n\n" + _long_requests(4, sparse_drafts)
+
+
+def compact() -> str:
+    return "From `k6v4`:\n\n" + _long_requests(1, lambda work, budget: sparse(work, SummaryDecode(budget), "k6v4"))
 
 
 def crossover() -> str:
@@ -99,7 +140,7 @@ def upkeep() -> str:
     return report.markdown(["Summarising 16k tokens, µs", "Their attention, µs", "Time", "Memory"], [cells])
 
 
-TABLES = {table.__name__: table for table in (speed, crossover, short, upkeep)}
+TABLES = {table.__name__: table for table in (speed, drafts, compact, crossover, short, upkeep)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)

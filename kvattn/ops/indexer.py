@@ -34,9 +34,9 @@ def pick_keys(
 ) -> Tensor:
     """Each token's best `count` keys, as int32 `[tokens, count]`: ascending positions, and then -1 in any spare places.
 
-    `q` is `[tokens, heads, dim]`, `weights` `[tokens, heads]`, `keys` `[pages, page_size, dim]` and `key_scales` float32
-    `[pages, page_size]`. Key `j` scores `key_scales[j] * sum over h of weights[t, h] * relu(q[t, h] . keys[j])`, and ties
-    go to the earlier key. `q` has the keys' dtype, or any dtype if they are fp8.
+    `q` is `[tokens, heads, dim]`, `weights` `[tokens, heads]`, `keys` `[pages, page_size, dim]` and `key_scales`
+    float32 `[pages, page_size]`. Key `j` scores `key_scales[j] * sum_h weights[t, h] * relu(q[t, h] . keys[j])`.
+    Ties go to the earlier key. `q` has the keys' dtype, or any dtype if they are fp8.
 
     `plan` gives the lengths and the block table, and may be any backend's. A token picks among the keys up to its own
     position, or with `limits`, integers `[tokens]`, among those of its request before `limits[t]`.

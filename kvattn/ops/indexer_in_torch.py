@@ -33,7 +33,7 @@ def find_requests(question: Question, work: TorchWork) -> tuple[Tensor, Tensor, 
     """For each row of q: its request, and that one's first token, new tokens and keys. Some rows have no keys."""
     found = tokens.locate(question.step, work, len(question.q), question.keys.shape[1])
     live = ~(found.padding | found.broken)
-    return tuple(x * live for x in (found.request, found.first_token, found.kv_len - found.cached, found.kv_len))  # type: ignore[return-value]
+    return found.request * live, found.first_token * live, (found.kv_len - found.cached) * live, found.kv_len * live
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from tests.support.harness import (
     assert_same_bits,
     int32,
     needs_flashinfer,
+    needs_triton,
     randn,
 )
 
@@ -127,7 +128,9 @@ def test_append_stores_both_parts_and_touches_nothing_else(route, packed):
     assert_same_bits(torch.cat(caches, -1), want)
 
 
-def test_graph_mode_fills_the_callers_buffers_and_a_graph_follows_each_plan():
+@needs_triton
+@pytest.mark.parametrize("route", ["triton"], indirect=True)
+def test_graph_mode_fills_the_callers_buffers_and_a_graph_follows_each_plan(route):
     first, second = Latents([(2, 40), (1, 9)], pages=9), Latents([(1, 17), (2, 70)], pages=9)
     buffers = [int32([0] * size) for size in (3, 3, 9, 2)]
     wrapper, q, cache = ours.BatchMLAPagedAttentionWrapper(workspace(), True, *buffers), first.q, first.cache

@@ -6,6 +6,7 @@ Most inputs are small integers. Every score is then exact, so the picks must be 
 import math
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,7 +45,7 @@ def route(request, monkeypatch, seeded):
 
 def best(scores, count):
     """Of one token's scores."""
-    picks = sorted(sorted(range(len(scores)), key=lambda key: (-scores[key], key))[:count])
+    picks = sorted(np.argsort(-np.asarray(scores), kind="stable")[:count].tolist())
     return picks + [-1] * (count - len(picks))
 
 
@@ -91,7 +92,7 @@ class Indexed:
             for token in range(start, start + q_len):
                 scores = self.weights[token].double() @ (self.q[token].double() @ keys.T).relu()
                 end = kv_len - q_len + token - start + 1 if limits is None else limits[token]
-                rows[token] = (scores * scales if scaled else scores)[: max(end, 0)].tolist()
+                rows[token] = (scores * scales if scaled else scores)[: max(end, 0)].cpu().numpy()
         return rows
 
     def want(self, count, **options):

@@ -207,10 +207,10 @@ def _read_requests(given: MLAPlanMetadata, page_size: int, device: torch.device)
     table: Any = given.cum_seq_lens_q, given.block_tables, given.seq_lens
     forms = []
     if any(each is not None for each in lists):
-        keys = indptrs.read_counted(*lists[1:], page_size, device)
+        keys = indptrs.read_counted(lists[1], lists[2], lists[3], page_size, device)
         forms.append((indptrs.read_lengths(lists[0], keys), keys))
     if any(each is not None for each in table):
-        keys = indptrs.read_table(*table[1:], page_size, device)
+        keys = indptrs.read_table(table[1], table[2], page_size, device)
         forms.append((indptrs.read_lengths(table[0], keys, "cum_seq_lens_q"), keys))
     if not forms:
         raise TypeError("plan needs metadata, or qo_indptr, kv_indptr, kv_indices and kv_len_arr")

@@ -1,8 +1,8 @@
 """Lists each token's best keys, in rounds.
 
-A program holds one segment of a token's candidates in registers, searches for the score that just `count` of them reach,
-and lists those in order. The segments' lists, end to end, are the next round's candidates. The round in which a token has
-only one segment is its last. Order is kept throughout, so ties go to the earlier key.
+A program holds one segment of a token's candidates in registers, searches for the score that just `count` of them
+reach, and lists those in order. The segments' lists, end to end, are the next round's candidates. The round in which a
+token has only one segment is its last. Order is kept throughout, so ties go to the earlier key.
 """
 
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ from kvattn.kernels.tiles.visibility import Request
 
 
 class Owners(NamedTuple):
-    """Each token's request, for a plan that has no schedule: `[tokens]` each, with no keys for a token that has none."""
+    """Each token's request, for a plan that has no schedule: int32 `[tokens]` each, and zeros for a token with none."""
 
     table_row: Pointer
     first_token: Pointer

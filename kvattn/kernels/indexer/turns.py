@@ -56,8 +56,8 @@ def settings(
     light = gpu.hopper and in_fp8 and tokens * head_width <= 64 and width <= 128
     resident = max(min(gpu.shared_bytes // shared, 4 if light else 2), 1)
     options = Options(num_warps=4, maxnreg=128 if light else 255)
-    e5m2 = (dtype == torch.float8_e5m2 for dtype in dtypes)
-    scorer = Scorer(heads, dim, head_width, width, page_size, *e5m2, in_fp8, stages, Stepping(tokens, _KEYS))
+    q_e5m2, k_e5m2 = (dtype == torch.float8_e5m2 for dtype in dtypes)
+    scorer = Scorer(heads, dim, head_width, width, page_size, q_e5m2, k_e5m2, in_fp8, stages, Stepping(tokens, _KEYS))
     return Launching(scorer, options, resident * gpu.processors, target)
 
 

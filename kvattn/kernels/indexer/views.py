@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 
 
 class Seeker(NamedTuple):
-    """A token that picks keys. Neighbours in a request are scored together, as a tile, which the first of them leads."""
+    """A token that picks keys. Neighbours in a request are scored together, as a tile that the first leads."""
 
     table_row: tl.tensor
     end: tl.tensor  # it may pick the keys before this
