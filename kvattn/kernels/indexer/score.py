@@ -95,7 +95,8 @@ def _score_tile(
     column = tl.arange(0, TOKENS * S.head_width)
     member, head = column // S.head_width, column % S.head_width
     live = (member < leader.members) & (head < S.heads)
-    q = _load_operand(row_starts(x.q, token + member, head), live, S.q_e5m2, S, G)
+    # Transposed in the loop, q would be copied to shared memory at every step by Triton 3.9.
+    q = tl.trans(_load_operand(row_starts(x.q, token + member, head), live, S.q_e5m2, S, G))
     weights = tl.load(matrix_row(x.weights, token + member) + head, live, other=0.0).to(tl.float32)
     pages = matrix_row(x.table, leader.table_row)
     members = tl.arange(0, TOKENS)[None, :]
@@ -105,7 +106,7 @@ def _score_tile(
         page, within = _find_keys(pages, tile, leader.reach, S)
         present = page.to(tl.uint32) < tl.cast(x.keys.count, tl.uint32)
         keys = _load_operand(slot_starts(x.keys, page, within, tl.zeros([], tl.int32)), present, S.k_e5m2, S, G)
-        products = tl.dot(keys.to(q.dtype), tl.trans(q))
+        products = tl.dot(keys.to(q.dtype), q)
         terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
         sums = tl.sum(tl.reshape(terms, [KEYS, TOKENS, S.head_width]), 2)
         if x.scales is not None:
