@@ -127,5 +127,7 @@ def _check_step(plan: Plan, rows: int, pages: int, limited: bool) -> None:
         raise ValueError(f"keys must have the {step.pages_needed} pages that the plan names, got {pages}")
     if step.lengths and rows < (tokens := step.lengths.query_start.item(-1)):
         raise ValueError(f"q must have the plan's {tokens} rows or more, got {rows}")
+    if limited and (summary := plan._maker.spec.summary) and summary.max_drafts:
+        raise ValueError("limits cannot be combined with max_drafts, whose plan ends a request at each draft")
     if not limited and (step.mask is not None or step.tree is not None):
         raise ValueError("a plan with mask or parents does not say which keys come before a token: pass limits")

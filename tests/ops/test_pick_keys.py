@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvattn import AttentionBackend, AttentionMetadata, ops
+from kvattn import AttentionBackend, AttentionMetadata, SummaryDecode, ops
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -31,6 +31,7 @@ from tests.support.harness import (
 MIXED = [(1, 333), (0, 20), (6, 150), (19, 19), (1, 1), (3, 2), (2, 0), (9, 70)]
 if GPU:
     MIXED += [(1, 40000), (1100, 20000)]
+DRAFTS = SummaryDecode(128, dense_below=0, max_drafts=3)
 
 only_triton = pytest.mark.parametrize("route", [pytest.param("triton", marks=needs_triton)], indirect=True)
 
@@ -49,8 +50,8 @@ def best(scores, count):
     return picks + [-1] * (count - len(picks))
 
 
-def backend_for(provider="torch", page_size=16):
-    return AttentionBackend.unbound(make_spec(), page_size=page_size, device=DEVICE, provider=provider)
+def backend_for(provider="torch", page_size=16, **options):
+    return AttentionBackend.unbound(make_spec(**options), page_size=page_size, device=DEVICE, provider=provider)
 
 
 class Indexed:
@@ -207,6 +208,14 @@ def test_limits_replace_the_causal_rule_but_stay_in_the_request(route, provider)
         batch.pick(plan, 8)
 
 
+@only_triton
+@pytest.mark.parametrize("options", [{"window": 9}, {"chunk": 16}, {"summary": DRAFTS}])
+def test_only_the_plans_lengths_and_pages_count(route, options):
+    batch = Indexed([(3, 200), (1, 150)])
+    backend = backend_for("triton", **options)
+    assert batch.pick(backend.plan(batch.metadata()), 150) == batch.want(150)
+
+
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_uneven_lists_as_the_block_table(route, provider, monkeypatch):
     monkeypatch.setattr("kvattn.planning.tables._CHEAP_ENTRIES", 0)
@@ -341,6 +350,7 @@ def test_it_compiles_into_one_graph_that_serves_every_plan(seeded):
         (lambda b: {"key_scales": b.scales.half()}, "key_scales.dtype must be torch.float32"),
         (lambda b: {"limits": int32([1])}, "limits must have shape"),
         (lambda b: {"limits": b.weights[:, 0]}, "limits.dtype must be"),
+        (lambda b: {"limits": [1, 1], "plan": backend_for(summary=DRAFTS).plan(b.metadata())}, "with max_drafts"),
         (lambda b: {"plan": b.metadata()}, "plan must be of type Plan"),
         (lambda b: {"plan": backend_for().plan(AttentionMetadata([0, 2], [40], None))}, "needs a block_table"),
         (
