@@ -61,13 +61,13 @@ def _score(
         chain, number = pieces.advance(piece, chain)
         request, row, pages = piece.request, piece.rank, matrix_row(table, piece.request.index)
         first_tile, end = piece.begin // (V.block_size * TILE), piece.end // V.block_size
-        tokens, due = 1, (request.first_token < q.tokens) & (row < scores.rows)
+        tokens, due = 1, True
         if V.sparse_len > 1:  # an earlier token's last block may be earlier too
             last = read_live(work, row)
             tokens, ends = last.number % V.sparse_len + 1, (last.request.kv_len - 1 - back) // V.block_size
-            due &= first_member < tokens * V.group
+            due = first_member < tokens * V.group
         await_inputs(V.overlap)
-        if due:
+        if (request.first_token < q.tokens) & (row < scores.rows) & due:
             probe = _load_probe(q, request.first_token, tokens, kv_head, first_member, scale, V, S)
             planes = plane_start(scores, row - back, kv_head, member, V)[None, :]
             live = member < V.group if V.sparse_len == 1 else back < tokens
