@@ -1,6 +1,10 @@
-"""Lets vLLM's CUDA wheel run on a CPU with an attention backend of our choice. Everything else is vLLM's own."""
+"""Lets vLLM's CUDA wheel run on a CPU with an attention backend of our choice.
+
+Everything else is vLLM's own, but for the kernels in `cpu_latent.py`.
+"""
 
 import dataclasses
+import importlib
 from unittest import mock
 
 import torch
@@ -18,7 +22,30 @@ class Platform(CpuPlatform):
         asked = attn_selector_config._asdict()
         if reasons := backend.validate_configuration(device_capability=DeviceCapability(9, 0), **asked):
             raise ValueError(f"Selected backend {selected_backend} is not valid: {reasons}")
-        return selected_backend.get_path()
+        if attn_selector_config.use_mla:
+            importlib.import_module(f"{__package__}.cpu_latent")
+        return ".".join(backend.full_cls_name())
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        """The stock CPU platform ignores this setting too."""
+        from vllm.config import get_current_vllm_config
+
+        if (selected := get_current_vllm_config().attention_config.mla_prefill_backend) is None:
+            return super().get_mla_prefill_backend_cls(mla_selector_config)
+        if reasons := selected.get_class().validate_configuration(DeviceCapability(9, 0), mla_selector_config):
+            raise ValueError(f"Selected MLA prefill backend {selected} is not valid: {reasons}")
+        return selected.get_class()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """For a latent model, the stock CPU platform fixes the page size and turns off chunks and prefix caching."""
+        from vllm.config import ModelConfig
+        from vllm.v1.attention.backends.mla.prefill.selector import _auto_select_mla_prefill_backend
+
+        _auto_select_mla_prefill_backend.cache_clear()  # it has the last engine's answer
+        with mock.patch.object(ModelConfig, "use_mla", False):
+            super().check_and_update_config(vllm_config)
 
 
 # The CPU worker binds its memory to a NUMA node with an operator that the CUDA wheel lacks.

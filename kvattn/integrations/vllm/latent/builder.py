@@ -1,0 +1,104 @@
+"""vLLM's own builders cut a step into absorbed and expanded requests. These add kvattn's plan for the first."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.model_executor.layers.attention.sparse_mla_attention import (
+    SparseMLACommonMetadata,
+    SparseMLACommonMetadataBuilder,
+)
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
+from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
+from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
+
+from kvattn.integrations.vllm.latent.planner import Absorbed, Planner
+
+# At DeepSeek's sizes, expanding a long context takes more arithmetic than absorbing up to 170 new tokens.
+# This stays well short of that, since the absorbed rows are too wide for the fastest prefill kernel.
+_LONGEST_ABSORBED = 64
+
+
+@dataclass
+class LatentMetadata(MLACommonMetadata):
+    absorbed: Absorbed | None = None
+
+
+@dataclass(kw_only=True)
+class SparseMetadata(SparseMLACommonMetadata):
+    absorbed: Absorbed | None = None
+
+
+class _Builder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self,
+        kv_cache_spec: PageFormat,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+        **options: Any,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, **options)
+        self._planner = Planner(vllm_config, layer_names, kv_cache_spec.block_size, device)
+        self.reorder_batch_threshold = max(self._longest_absorbed(), max_decode_query_len(vllm_config))
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: PageFormat) -> int:
+        return int(max_decode_query_len(vllm_config))
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if requests := self._absorbed_requests(metadata):
+            metadata.absorbed = self._planner.plan(common_attn_metadata, requests)
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
+        metadata.absorbed = self._planner.plan(metadata.absorbed.step, self._absorbed_requests(metadata))
+
+    def _longest_absorbed(self) -> int:
+        if envs.VLLM_BATCH_INVARIANT:  # vLLM cuts an expanded context where its neighbours leave room
+            return sys.maxsize
+        return 1 if self.dcp_world_size > 1 else _LONGEST_ABSORBED  # the ranks exchange every absorbed row
+
+    def _absorbed_requests(self, metadata: Any) -> int:
+        return int(metadata.num_decodes)
+
+
+class LatentBuilder(_Builder, MLACommonMetadataBuilder):
+    query_len_support = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode = True
+
+    def __init__(
+        self, kv_cache_spec: PageFormat, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(
+            kv_cache_spec, layer_names, vllm_config, device, metadata_cls=LatentMetadata, supports_dcp_with_varlen=True
+        )
+
+
+class SparseBuilder(_Builder, SparseMLACommonMetadataBuilder):
+    metadata_cls = SparseMetadata
+
+    def _absorbed_requests(self, metadata: Any) -> int:
+        """Prompts are expanded only while they are so short that every key would be picked."""
+        expands = metadata.prefill is not None and metadata.prefill.route is not SparseMLAPrefillRoute.SPARSE_MQA
+        return int(metadata.num_decodes if expands else metadata.num_reqs)
