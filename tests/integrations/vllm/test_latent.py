@@ -112,7 +112,7 @@ def means(layer, metadata, rows):
 
 def test_a_latent_drafter_and_the_steps_that_graphs_replay(saved):
     """The model drafts for itself, so a draft is rejected only if the drafter's attention is wrong."""
-    model = save(saved, "deepseek_v3")
+    model = save(saved, "deepseek_v2")  # vLLM would take a V3 for its MTP layer
     with engine(model, **drafts(method="draft_model", model=model.name_or_path)) as llm, torch.inference_mode():
         assert_matches(model, generate(llm, PROMPTS[1:3], 7))
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
