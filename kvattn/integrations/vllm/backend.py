@@ -12,7 +12,7 @@ from kvattn.integrations.versions import warn_if_untested
 # Ahead of the other imports, which are what an untested release would break.
 warn_if_untested("vLLM", vllm.__version__, "0.35")
 
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf  # noqa: E402
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf  # noqa: E402
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat  # noqa: E402
 from vllm.v1.kv_cache_layout import KVCacheLayout  # noqa: E402
 
@@ -51,17 +51,24 @@ class KvattnBackend(AttentionBackend):
         """Any, unless summaries must follow each page. Then a page has to be one run of bytes."""
         if settings.current().summary is None:
             return None
-        return KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
+        by_block = KVCacheLayout.BLNHC, KVCacheLayout.BLHNC  # only in these does vLLM copy a page with its padding
+        return by_block if settings.copies_pages() else (KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, *by_block)
 
     @classmethod
     def customize_spec(cls, spec: PageFormat) -> PageFormat:
         """Size a compact format's rows, and pad each page to hold its summaries, for vLLM's memory budget."""
         if kv_format := formats.of_page(spec):
             spec = dataclasses.replace(spec, state_content_bytes=pages.row_bytes(spec, kv_format))
-        if (summary := settings.current().summary) is None:
-            return spec
-        needed = spec.unpadded_page_size_bytes + pages.summary_bytes(spec, summary)
-        return dataclasses.replace(spec, page_size_padded=max(needed, spec.page_size_bytes))
+        summary = settings.current().summary
+        return pages.with_summaries(spec, summary) if summary else spec
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY, AttentionType.ENCODER_DECODER)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -89,8 +96,7 @@ class KvattnBackend(AttentionBackend):
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
-        """vLLM's promise also covers how a prompt is chunked, and kvattn's does not."""
-        return False
+        return True
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

@@ -2,23 +2,19 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
+from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import formats, pages, settings
+from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall
 
-
-@dataclass
-class KvattnMetadata:
-    """One step, as the builder hands it to the layers."""
-
-    plans: dict[AttentionBackend, Plan]  # one for each kind of layer
-    source: AttentionMetadata
+_ANY_PAGE_SIZE = 16
 
 
 class _Binding(NamedTuple):
@@ -34,6 +30,8 @@ def _backend(spec: AttentionSpec, page_size: int, device: torch.device, provider
 
 
 class KvattnImpl(AttentionImpl):
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self,
         num_heads: int,
@@ -49,19 +47,21 @@ class KvattnImpl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        if attn_type != AttentionType.DECODER:
-            raise ValueError(f"kvattn serves decoder attention, got {attn_type}")
         if asked := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"kvattn cannot serve this model, whose attention needs {', '.join(asked)}")
-        if get_current_vllm_config().diffusion_config is not None:
+        config = get_current_vllm_config()
+        if config.diffusion_config is not None:
             raise ValueError("kvattn cannot serve diffusion models, whose steps mix causal requests with others")
         self._provider, summary, share_prefixes = settings.current()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
+        self.attn_type, self.is_encoder = attn_type, attn_type == AttentionType.ENCODER_ONLY
+        if self.is_encoder and kv_cache_dtype != "auto":
+            raise ValueError(f"--kv-cache-dtype {kv_cache_dtype} cannot apply to an encoder, which has no cache")
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
         kv_format = formats.NAMES.get(kv_cache_dtype)
         self.spec = AttentionSpec(
-            num_heads,
+            num_heads * self.dcp_world_size,
             self.num_kv_heads,
             head_size,
             dtype,
@@ -70,19 +70,34 @@ class KvattnImpl(AttentionImpl):
             scale=self.scale,
             window=sliding_window,
             soft_cap=logits_soft_cap or None,
-            summary=summary if sliding_window is None else None,
+            summary=summary if sliding_window is None and attn_type == AttentionType.DECODER else None,
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
             share_prefixes=share_prefixes,
         )
         self.sinks, self.alibi_slopes = sinks, alibi_slopes
         self._slopes: torch.Tensor | None = None
-        self._layers = get_current_vllm_config().compilation_config.static_forward_context
+        self._layers = config.compilation_config.static_forward_context
         self._kv_view_cache: _Binding | None = None  # vLLM resets an attribute of this name when it frees a cache
-        if summary:
-            self._check_summary_fits()
+        self._copied_whole = self.spec.summary is not None and settings.copies_pages()
+        self.unsummarised: set[int] = set()  # requests, for `arrivals`: vLLM may build a layer's steps in turns
+        if summary and alibi_slopes is not None:
+            raise ValueError("kvattn's summary decode cannot be combined with ALiBi")
+        if self.spec.batch_invariant and config.model_config.is_mm_prefix_lm:
+            raise ValueError("under VLLM_BATCH_INVARIANT, kvattn cannot serve image tokens that attend both ways")
+        if self.dcp_world_size > 1:
+            self._check_shards(kv_sharing_target_layer_name is not None, config.model_config)
 
     def backend(self, value_dim: int, page_size: int, device: torch.device) -> AttentionBackend:
         """vLLM settles these after it has built the model."""
+        page_size = _ANY_PAGE_SIZE if self.is_encoder else page_size
         return _backend(dataclasses.replace(self.spec, value_dim=value_dim), page_size, device, self._provider)
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return bool(quant_key == kFp8StaticTensorSym)
+
+    def refresh_summaries(self, layer: Any, ids: torch.Tensor) -> None:
+        _, backend, cache = self._bind(layer, layer.kv_cache)
+        backend.refresh_summaries(0, ids, cache=cache)
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -94,39 +109,62 @@ class KvattnImpl(AttentionImpl):
         self,
         layer: Any,
         query: torch.Tensor,
-        key: torch.Tensor | None,
-        value: torch.Tensor | None,
+        key: torch.Tensor,
+        value: torch.Tensor,
         kv_cache: torch.Tensor,
         attn_metadata: KvattnMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            raise ValueError("kvattn does not quantise its output")
+        if output_block_scale is not None:
+            raise ValueError("kvattn does not quantise its output in blocks")
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()
-        _, backend, cache = self._bind(layer, kv_cache)
-        plan = attn_metadata.plans[backend]
-        return backend.attend(0, query, plan, sinks=self.sinks, alibi_slopes=self._slopes, out=output, cache=cache)
+        if self.is_encoder:
+            backend, cache = self.backend(layer.head_size_v, _ANY_PAGE_SIZE, query.device), None
+        else:
+            _, backend, cache = self._bind(layer, kv_cache)
+        if self.alibi_slopes is not None and self._slopes is None:  # made once, since graphs keep its address
+            self._slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=query.device)
+        out = output if output_scale is None else torch.empty_like(output, dtype=query.dtype)
+        attn_metadata.attend(LayerCall(backend, cache, query, key, value, out, self.sinks, self._slopes))
+        if output_scale is not None:
+            _quantise(out, output_scale, output)
+        return output
 
     def _bind(self, layer: Any, kv_cache: torch.Tensor) -> _Binding:
         """vLLM passes the cache on every call. It swaps the tensor as it starts, even after capturing graphs."""
         if self._kv_view_cache is None or self._kv_view_cache.kv_cache is not kv_cache:
             backend = self.backend(layer.head_size_v, kv_cache.shape[2], kv_cache.device)
+            if self._copied_whole:
+                pages.check_copied_whole(kv_cache)
             writer = self._layers.get(layer.kv_sharing_target_layer_name, layer)
             self._kv_view_cache = _Binding(kv_cache, backend, pages.wrap(kv_cache, backend.spec, writer))
-            if self.alibi_slopes is not None and self._slopes is None:  # made once, since graphs keep its address
-                self._slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=kv_cache.device)
         return self._kv_view_cache
 
-    def _check_summary_fits(self) -> None:
-        if self.alibi_slopes is not None:
-            raise ValueError("kvattn's summary decode cannot be combined with ALiBi")
-        # vLLM evens out unlike pages by giving the smaller more tokens, but not more padding.
-        impls = (getattr(layer, "impl", None) for layer in self._layers.values())
-        specs = [self.spec, *(impl.spec for impl in impls if isinstance(impl, KvattnImpl))]
-        if len({(spec.num_kv_heads, spec.head_dim, spec.kv_dtype, spec.kv_format) for spec in specs}) > 1:
-            raise ValueError(
-                "kvattn's summary decode needs the same KV heads, head size and cache dtype in every layer"
-            )
+    def _check_shards(self, shares_a_cache: bool, model: Any) -> None:
+        """A rank's keys have no positions, and its part of a prompt needs the step's own keys."""
+        obstacles = {
+            "a sliding window": self.spec.window is not None,
+            "chunked local attention": model.attention_chunk_size is not None,
+            "ALiBi": self.alibi_slopes is not None,
+            "sinks": self.sinks is not None,
+            "image tokens that attend both ways": model.is_mm_prefix_lm,
+            "encoders or cross attention": self.attn_type != AttentionType.DECODER,
+            "layers that share a cache": shares_a_cache,
+            "several KV heads on a rank": self.num_kv_heads > 1,
+            "summary decode": self.spec.summary is not None,
+            "VLLM_BATCH_INVARIANT": self.spec.batch_invariant,
+        }
+        if found := [name for name, present in obstacles.items() if present]:
+            raise ValueError(f"kvattn's decode context parallelism cannot be combined with {', '.join(found)}")
+
+
+def _quantise(values: torch.Tensor, scale: torch.Tensor, output: torch.Tensor) -> None:
+    """Store `values / scale` as fp8, saturating."""
+    if values.is_cuda:
+        _custom_ops.scaled_fp8_quant(values.flatten(1), scale, output=output.flatten(1))
+    else:
+        limit = torch.finfo(output.dtype).max
+        output.copy_((values.float() / scale).clamp_(-limit, limit))

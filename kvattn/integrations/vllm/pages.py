@@ -5,6 +5,7 @@ In a compact format, its last axis is a row's bytes.
 With summary decode, each page is followed by padding that vLLM allocates and leaves out of that tensor.
 """
 
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -35,10 +36,34 @@ def row_bytes(page: PageFormat, kv_format: str) -> int:
     ).row_bytes
 
 
+@dataclass(frozen=True, kw_only=True)
+class SummarisedPage(PageFormat):
+    """Its padding grows with it, when vLLM evens out unlike layers by giving the smaller pages more tokens."""
+
+    summary_bytes_per_token: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needed = self.unpadded_page_size_bytes + self.block_size * self.summary_bytes_per_token
+        object.__setattr__(self, "page_size_padded", max(needed, self.page_size_padded or 0))
+
+
+def with_summaries(page: PageFormat, summary: SummaryDecode) -> PageFormat:
+    """The size is linear in tokens, since vLLM fits a Mamba layer's page to ours from one of a single token."""
+    given = {field.name: getattr(page, field.name) for field in fields(PageFormat) if field.init}
+    return SummarisedPage(**given, summary_bytes_per_token=summary_bytes(page, summary) // page.block_size)
+
+
 def summary_bytes(page: PageFormat, summary: SummaryDecode) -> int:
-    """The padding that one page needs. vLLM also asks about pages of one token, which it never allocates."""
+    """The padding that one page needs."""
     spec = AttentionSpec(page.num_kv_heads, page.num_kv_heads, page.head_size, torch.bfloat16, summary=summary)
-    return spec.summary_bytes(-(-page.block_size // summary.block_size) * summary.block_size)
+    return int(page.block_size * -(-spec.summary_bytes(summary.block_size) // summary.block_size))
+
+
+def check_copied_whole(kv_cache: torch.Tensor) -> None:
+    """vLLM copies a page's padding with it only if the allocation is nothing but pages."""
+    if kv_cache.untyped_storage().nbytes() != len(kv_cache) * kv_cache.stride(0) * kv_cache.itemsize:
+        raise ValueError("vLLM would copy this model's pages without their summaries: pass --no-enable-prefix-caching")
 
 
 def wrap(kv_cache: torch.Tensor, spec: AttentionSpec, writer: torch.nn.Module) -> PagedKVCache:

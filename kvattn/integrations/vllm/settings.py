@@ -3,6 +3,7 @@
 import difflib
 from typing import Any, NamedTuple
 
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 
 from kvattn import SummaryDecode
@@ -17,7 +18,7 @@ class UserConfig(NamedTuple):
     share_prefixes: bool = True
 
 
-_latest = UserConfig()
+_latest, _copies_pages = UserConfig(), False
 
 
 def current() -> UserConfig:
@@ -26,10 +27,22 @@ def current() -> UserConfig:
     vLLM sizes pages through class methods, after it has stopped publishing its config. Those calls get the
     settings that the model's layers were just built with.
     """
-    global _latest
+    global _latest, _copies_pages
     if (config := get_current_vllm_config_or_none()) is not None:
         _latest = read(config)
+        _copies_pages = _is_hybrid(config) and config.cache_config.enable_prefix_caching
     return _latest
+
+
+def copies_pages() -> bool:
+    """Whether that engine copies pages, as it does for a prefix that ends inside a Mamba model's long page."""
+    current()
+    return _copies_pages
+
+
+def has_connector(config: VllmConfig) -> bool:
+    """Offloading is a connector too."""
+    return config.kv_transfer_config is not None and config.kv_transfer_config.is_kv_transfer_instance
 
 
 def read(config: VllmConfig) -> UserConfig:
@@ -62,8 +75,17 @@ def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:
 def _summary_obstacle(config: VllmConfig) -> str | None:
     if config.speculative_config is not None:
         return "speculative decoding: drafts are verified densely, so an answer would depend on what was drafted"
-    if config.kv_transfer_config is not None and config.kv_transfer_config.is_kv_transfer_instance:
-        return "a KV connector or KV offloading: they move pages without their summaries"
-    if config.model_config is not None and config.model_config.is_hybrid:
-        return "a model that has Mamba or linear attention layers: vLLM copies its pages without their summaries"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT: a preempted request recomputes its tokens densely"
+    if config.model_config is not None and config.model_config.is_encoder_decoder:
+        return "an encoder-decoder model: vLLM does not say which of its requests are still in their prompts"
+    if _is_hybrid(config) and has_connector(config):
+        return (
+            "both a KV connector and Mamba or linear attention layers: "
+            "vLLM does not say which of such a model's requests have just arrived"
+        )
     return None
+
+
+def _is_hybrid(config: VllmConfig) -> bool:
+    return config.model_config is not None and config.model_config.is_hybrid

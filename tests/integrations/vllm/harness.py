@@ -7,9 +7,10 @@ import torch
 from transformers import AutoConfig
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tests.integrations import models
-from tests.support.harness import GPU
+from tests.support.harness import DEVICE, GPU
 
 # Of a log-probability, between two float32 implementations of one model.
 TOLERANCE = 1e-3
@@ -30,13 +31,15 @@ OPTIONS = {
     # On a GPU, every step then replays a graph.
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL" if GPU else "NONE", "custom_ops": ["none"]},
 }
+DECODE_GRAPHS = {"compilation_config": OPTIONS["compilation_config"] | {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+DECODE_GRAPHS = DECODE_GRAPHS if GPU else {}
 
 
 @contextlib.contextmanager
-def engine(folder, kvattn=None, base=OPTIONS, **options):
+def engine(folder, kvattn=None, base=OPTIONS, also=(), **options):
     # vLLM would start another interpreter to inspect a model class that it has not imported.
-    (name,) = AutoConfig.from_pretrained(folder).architectures
-    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    for name in (*AutoConfig.from_pretrained(folder).architectures, *also):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     llm = None
     try:
         yield (llm := LLM(folder, **base | ({"additional_config": {"kvattn": kvattn}} if kvattn else {}) | options))
@@ -48,9 +51,10 @@ def engine(folder, kvattn=None, base=OPTIONS, **options):
         gc.collect()
 
 
-def generate(llm, prompts, tokens=8):
+def generate(llm, prompts, tokens=8, **options):
     sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
-    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    prompts = [prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(prompts, sampling, use_tqdm=False, **options)
 
 
 def chosen(result):
@@ -84,3 +88,30 @@ def counter(llm, name):
 def layers(llm):
     """The attention layers of an engine that runs in this process."""
     return list(llm.llm_engine.vllm_config.compilation_config.static_forward_context.values())
+
+
+def builders(llm):
+    """The target's metadata builder for each layer's name."""
+    groups = llm.llm_engine.model_executor.driver_worker.model_runner.attn_groups
+    return {name: each.get_metadata_builder() for group in groups for each in group for name in each.layer_names}
+
+
+def step_of(requests, host_starts=None):
+    """A step of requests given as (cached tokens, new tokens). Each has 32 pages of 16 tokens to itself."""
+    cached, new = torch.tensor(requests, dtype=torch.int32).T
+    starts = torch.nn.functional.pad(new.cumsum(0, dtype=torch.int32), (1, 0))
+    host_starts = starts.clone() if host_starts is None else torch.tensor(host_starts, dtype=torch.int32)
+    table = torch.arange(1, 1 + 32 * len(requests), dtype=torch.int32).view(-1, 32)
+    slots = [16 * table[row, 0] + first + torch.arange(count) for row, (first, count) in enumerate(requests)]
+    return CommonAttentionMetadata(
+        query_start_loc=starts.to(DEVICE),
+        query_start_loc_cpu=host_starts,
+        seq_lens=(cached + new).to(DEVICE),
+        seq_lens_cpu_upper_bound=cached + new,
+        num_reqs=len(requests),
+        num_actual_tokens=int(starts[-1]),
+        max_query_len=int(host_starts.diff().max()),
+        max_seq_len=int((cached + new).max()),
+        block_table_tensor=table.to(DEVICE),
+        slot_mapping=torch.cat(slots).to(DEVICE),
+    )

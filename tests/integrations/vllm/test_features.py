@@ -6,11 +6,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
 from vllm.config import CUDAGraphMode
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import CHUNK, assert_matches, counter, engine, errors, generate, layers
-from tests.support.harness import DEVICE, E4M3, E5M2, GPU
+from tests.integrations.vllm.harness import CHUNK, DECODE_GRAPHS, assert_matches, builders, counter, engine, errors, generate, layers, step_of
+from tests.support.harness import DEVICE, E4M3, E5M2
 
 # More prompts than run at once. They are chunked, and share their steps with decodes.
 PROMPTS = models.prompts(5, 2 * CHUNK + 9, 1, 40, 17)
@@ -73,8 +73,7 @@ def test_drafts_from_the_prompt_are_verified(saved):
 
 def drafting_for_itself(model):
     drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
-    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
-    return engine(model.name_or_path, speculative_config=drafts, **graphs)
+    return engine(model.name_or_path, speculative_config=drafts, **DECODE_GRAPHS)
 
 
 def test_a_draft_model_runs_on_kvattn_too(saved):
@@ -86,34 +85,37 @@ def test_a_draft_model_runs_on_kvattn_too(saved):
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
 
 
-def step_of(starts, host_starts):
-    """Two requests with nothing cached, in pages 1 and 2."""
-    on_device = {"dtype": torch.int32, "device": DEVICE}
-    starts, host_starts = torch.tensor(starts, **on_device), torch.tensor(host_starts, dtype=torch.int32)
-    lengths = starts.diff()
-    return CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=host_starts,
-        seq_lens=lengths,
-        num_reqs=2,
-        num_actual_tokens=int(starts[-1]),
-        max_query_len=int(host_starts.diff().max()),
-        max_seq_len=int(lengths.max()),
-        block_table_tensor=torch.tensor([[1], [2]], **on_device),
-        slot_mapping=torch.cat([16 * page + torch.arange(int(lengths[page - 1])) for page in (1, 2)]).to(DEVICE),
-    )
+@pytest.fixture(scope="class")
+def llama(tmp_path_factory):
+    models.build("llama").save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    with engine(str(folder)) as llm:
+        yield llm
 
 
-def test_only_a_step_with_a_prompt_and_no_graph_is_planned_from_the_hosts_lengths(saved):
-    with engine(saved("llama").name_or_path) as llm, torch.inference_mode():
-        builder = llm.llm_engine.model_executor.driver_worker.model_runner.attn_groups[0][0].get_metadata_builder()
-        for mode, starts, from_host in [
-            (CUDAGraphMode.FULL_AND_PIECEWISE, [0, 1, 9], True),
-            (CUDAGraphMode.FULL_DECODE_ONLY, [0, 1, 9], True),
-            (CUDAGraphMode.FULL_DECODE_ONLY, [0, 1, 2], False),
-            (CUDAGraphMode.FULL, [0, 1, 9], False),
+class TestOneLayer:
+    @torch.inference_mode()
+    def test_an_fp8_output_is_the_result_over_its_scale_saturated(self, llama):
+        layer, step = layers(llama)[0], step_of([(0, 3)])
+        assert layer.impl.fused_output_quant_supported(kFp8StaticTensorSym)
+        assert not layer.impl.fused_output_quant_supported(kNvfp4Dynamic)
+        q, scale = torch.zeros(3, 4, 32, device=DEVICE), torch.tensor(0.25, device=DEVICE)
+        v = torch.tensor([1.0, 2.0, -900.0], device=DEVICE)[:, None, None].repeat(1, 2, 32)
+        layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, step.slot_mapping)
+        out, metadata = torch.empty_like(q, dtype=E4M3), builders(llama)[layer.layer_name].build(0, step)
+        layer.impl.forward(layer, q, v, v, layer.kv_cache, metadata, out, output_scale=scale)
+        assert out.float().flatten(1).unique(dim=1).flatten().tolist() == [4, 6, -448]
+
+    @torch.inference_mode()
+    def test_only_a_step_with_a_prompt_and_no_graph_is_planned_from_the_hosts_lengths(self, llama, monkeypatch):
+        builder = builders(llama)[layers(llama)[0].layer_name]
+        for mode, new, from_host in [
+            (CUDAGraphMode.FULL_AND_PIECEWISE, 8, True),
+            (CUDAGraphMode.FULL_DECODE_ONLY, 8, True),
+            (CUDAGraphMode.FULL_DECODE_ONLY, 1, False),
+            (CUDAGraphMode.FULL, 8, False),
         ]:
-            builder.vllm_config.compilation_config.cudagraph_mode, step = mode, step_of(starts, starts)
+            monkeypatch.setattr(builder.vllm_config.compilation_config, "cudagraph_mode", mode)
+            step = step_of([(0, 1), (0, new)])
             given = builder.build(0, step).source.query_start
             assert given is (step.query_start_loc_cpu if from_host else step.query_start_loc)
 
@@ -127,7 +129,7 @@ def test_drafts_that_adaptive_verification_deals_unevenly_are_all_attended(saved
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         group = runner.speculator.attn_groups[0][0]
         layer = config.compilation_config.static_forward_context[group.layer_names[0]]
-        step = step_of([0, 4, 6], [0, 3, 6])
+        step = step_of([(0, 4), (0, 2)], [0, 3, 6])
         q, v = torch.zeros(6, 4, 32, device=DEVICE), torch.arange(6.0, device=DEVICE)[:, None, None].repeat(1, 2, 32)
         with torch.inference_mode():
             layer.impl.do_kv_cache_update(layer, v, v, layer.kv_cache, step.slot_mapping)

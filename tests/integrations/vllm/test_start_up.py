@@ -14,7 +14,7 @@ from tests.integrations.vllm.harness import engine
 
 SUMMARY = {"summary_budget": 128}
 LOOKUP = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+OFFLOADING = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
 def test_loading_the_plugin_leaves_a_name_and_does_nothing_else():
@@ -64,11 +64,9 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
         ("llama", {"kvattn": {"summary_budget": 16}}, "budget"),
         ("llama", {"kvattn": {"provider": "cuda"}}, "provider must be one of"),
         ("llama", {"kvattn": SUMMARY, "speculative_config": LOOKUP}, "speculative decoding"),
-        ("llama", {"kvattn": SUMMARY, "kv_transfer_config": CONNECTOR}, "KV connector"),
-        ("lfm2", {"kvattn": SUMMARY}, "copies its pages without their summaries"),
+        ("lfm2", {"kvattn": SUMMARY, "kv_transfer_config": OFFLOADING}, "both a KV connector and Mamba"),
         ("bloom", {"kvattn": SUMMARY}, "ALiBi"),
         ("mistral", {"kvattn": SUMMARY}, "without a sliding window"),
-        ("gemma4_text", {"kvattn": SUMMARY}, "same KV heads, head size"),
         ("llama", {"kvattn": SUMMARY | {"summary_block_size": 32, "summary_budget": 256}}, "block.size"),
         ("llama", {"block_size": 8}, "block_size not supported"),
         ("llama", {"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype not supported"),

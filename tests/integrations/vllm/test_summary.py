@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
 from kvattn import SummaryDecode
 from kvattn.integrations.transformers import enable
 from tests.integrations import models
 from tests.integrations.vllm.harness import (
     CHUNK,
+    DECODE_GRAPHS,
     TOLERANCE,
     assert_matches,
     chosen,
@@ -80,3 +82,49 @@ def test_a_prompts_last_chunk_of_one_token_is_dense(saved):
     model = saved("llama")
     with engine(model.name_or_path, SETTINGS) as llm:
         assert_matches(model, generate(llm, models.prompts(3 * CHUNK + 1), 1))
+
+
+def test_pages_from_a_connector_get_their_summaries(saved, tmp_path):
+    """Each prompt is stored, and then loaded into pages that have held nothing."""
+    model, prompts = saved("llama"), models.prompts(12 * 16 + 2, 150)
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    options = {"kv_transfer_config": connector, "max_num_batched_tokens": 512, **DECODE_GRAPHS}
+    with engine(model.name_or_path, SETTINGS, **options) as llm:
+        computed = generate(llm, prompts, 6)
+        assert llm.reset_prefix_cache()
+        with torch.inference_mode():
+            for layer in layers(llm):
+                layer.kv_cache.untyped_storage().fill_(0)
+        loaded = generate(llm, prompts, 6)
+        assert counter(llm, "external_prefix_cache_hits") == 12 * 16 + 9 * 16
+    assert [chosen(result)[0] for result in loaded] == [chosen(result)[0] for result in computed]
+    assert_as_from_a_fresh_cache(model, loaded)
+
+
+def test_layers_of_unlike_heads_and_layers_that_share_a_cache(saved):
+    model = saved("gemma4_text")
+    with engine(model.name_or_path, SETTINGS) as llm:
+        results = generate(llm, models.prompts(170), 6)
+        windowed, full = (layer.kv_cache for layer in layers(llm)[:2])
+        assert (windowed.shape[2], full.shape[2]) == (32, 16)  # so that neither page is mostly padding
+    assert_as_from_a_fresh_cache(model, results)
+
+
+def convolve_one_token(x, conv_state, weight, bias, activation, conv_state_indices):
+    """In place of an operator that only vLLM's CPU wheel has."""
+    state = conv_state[conv_state_indices]
+    out = causal_conv1d.causal_conv1d_update_torch(x[..., None], state, weight, bias, activation)
+    conv_state[conv_state_indices] = state
+    return out[..., 0]
+
+
+def test_a_hybrids_pages_keep_their_summaries_when_vllm_copies_them(saved, monkeypatch):
+    """Its long state makes its pages long, and the second prompt's cached prefix ends inside one."""
+    monkeypatch.setattr(causal_conv1d, "causal_conv1d_update_cpu", convolve_one_token)
+    model, (prefix, ending) = saved("lfm2", conv_L_cache=129), models.prompts(240, 20)
+    with engine(model.name_or_path, SETTINGS, prefix_match_unit=16, max_num_batched_tokens=512, **DECODE_GRAPHS) as llm:
+        results = [generate(llm, [prompt], 6)[0] for prompt in (prefix, prefix + ending)]
+        assert results[1].num_cached_tokens % llm.llm_engine.vllm_config.cache_config.block_size > 64
+        assert_matches(model, generate(llm, models.prompts(40, 3, seed=1)))  # within the budget
+    assert_as_from_a_fresh_cache(model, results)

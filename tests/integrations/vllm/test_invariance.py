@@ -1,0 +1,60 @@
+"""`VLLM_BATCH_INVARIANT`: a token's bits depend on neither its batch nor how its prompt was cut."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.integrations import models
+from tests.integrations.vllm.harness import (
+    DECODE_GRAPHS,
+    assert_matches,
+    builders,
+    chosen,
+    engine,
+    generate,
+    layers,
+    step_of,
+)
+from tests.support.harness import DEVICE
+
+LONG = 270  # more tokens than are planned at once
+
+
+@pytest.fixture(autouse=True)
+def invariant(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+
+
+@torch.inference_mode()
+def attend_in_chunks(layer, builder, qkv, cuts, neighbour):
+    """One request's rows. It comes after a prompt of `neighbour` tokens in each step."""
+    rows = []
+    for begin, end in itertools.pairwise(cuts):
+        step = step_of([(0, neighbour), (begin, end - begin)])
+        q, k, v = (torch.cat([x[:neighbour].flip(0), x[begin:end]]) for x in qkv)
+        layer.impl.do_kv_cache_update(layer, k, v, layer.kv_cache, step.slot_mapping)
+        out = layer.impl.forward(layer, q, k, v, layer.kv_cache, builder.build(0, step), torch.empty_like(q))
+        rows.append(out[neighbour:])
+    return torch.cat(rows)
+
+
+def test_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved):
+    """On a CPU the rest of vLLM is not invariant, so this feeds the layers. One has a window, and both have sinks."""
+    model = saved("granite_swa")
+    with engine(model.name_or_path, max_num_batched_tokens=512, **DECODE_GRAPHS) as llm:
+        assert_matches(model, generate(llm, models.prompts(LONG, 1, 17), 4))
+        qkv = [torch.randn(LONG, heads, 32, device=DEVICE) for heads in (4, 2, 2)]
+        for layer in layers(llm):
+            builder = builders(llm)[layer.layer_name]
+            whole = attend_in_chunks(layer, builder, qkv, [0, LONG], 0)
+            assert torch.equal(attend_in_chunks(layer, builder, qkv, [0, 1, 38, 39, 200, LONG - 1, LONG], 7), whole)
+
+
+@pytest.mark.gpu
+def test_log_probabilities_have_the_same_bits_alone_and_in_a_batch(saved):
+    prompts = models.prompts(300, 5, 77, 130)
+    options = {"dtype": "bfloat16", "enable_prefix_caching": False, **DECODE_GRAPHS}
+    with engine(saved("llama", head_dim=128).name_or_path, **options) as llm:
+        for prompt, together in zip(prompts, generate(llm, prompts, 16), strict=True):
+            assert torch.equal(chosen(generate(llm, [prompt], 16)[0])[1], chosen(together)[1])
