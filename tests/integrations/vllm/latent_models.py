@@ -76,13 +76,7 @@ def attention_layers(llm):
     return [layer for layer in layers if hasattr(layer, "impl")]
 
 
-def builder_of(llm, layer):
-    groups = llm.llm_engine.model_executor.driver_worker.model_runner.attn_groups
-    (group,) = (group for each in groups for group in each if layer.layer_name in group.layer_names)
-    return group.get_metadata_builder()
-
-
-def step_of(starts, kv_lens, block_table, *, host_starts=None, rows=None, causal=True):
+def paged_step(starts, kv_lens, block_table, *, host_starts=None, rows=None, causal=True):
     host_starts, host_lens = (torch.tensor(each, dtype=torch.int32) for each in (host_starts or starts, kv_lens))
     return CommonAttentionMetadata(
         query_start_loc=torch.tensor(starts, dtype=torch.int32, device=DEVICE),

@@ -1,6 +1,8 @@
 """Latent attention in the real engine, against transformers' eager attention."""
 
 import inspect
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,17 +12,16 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
 
 from tests.integrations import models
 from tests.integrations.vllm import harness
-from tests.integrations.vllm.harness import assert_matches, counter, errors, generate
+from tests.integrations.vllm.harness import DECODE_GRAPHS, assert_matches, builders, counter, errors, generate
 from tests.integrations.vllm.latent_models import (
     CHUNK,
     add_mtp_layer,
     attention_layers,
-    builder_of,
     counting,
     save,
-    step_of,
+    paged_step,
 )
-from tests.support.harness import DEVICE, E4M3, GPU
+from tests.support.harness import DEVICE, E4M3
 
 # The first two are expanded over a context, beside decodes. The short ones are absorbed.
 PROMPTS = models.prompts(3 * CHUNK - 5, 5, CHUNK + 70, 1, 17)
@@ -81,14 +82,13 @@ def test_an_fp8_cache_rounds_with_the_layers_scale(saved):
 
 
 def drafts(**options):
-    graphs = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}} if GPU else {}
-    return {"speculative_config": {"num_speculative_tokens": 2, **options}, **graphs}
+    return {"speculative_config": {"num_speculative_tokens": 2, **options}, **DECODE_GRAPHS}
 
 
 def test_drafts_from_the_models_mtp_layer_are_verified(saved):
     model = save(saved, "deepseek_v3", num_nextn_predict_layers=1)
     add_mtp_layer(model)
-    with engine(model, **drafts(method="mtp")) as llm:
+    with engine(model, also=["DeepSeekMTPModel"], **drafts(method="mtp")) as llm:
         assert impls(llm) == ["LatentImpl"] * 3
         assert_matches(model, generate(llm, PROMPTS[1:3], 5))
         assert counter(llm, "spec_decode_num_draft_tokens") > 0
@@ -97,7 +97,7 @@ def test_drafts_from_the_models_mtp_layer_are_verified(saved):
 def test_a_latent_target_takes_an_ordinary_drafter(saved):
     # vLLM wants the pages of the two to be of one size.
     model, drafter = save(saved, "deepseek_v3"), saved("llama", head_dim=80)
-    with engine(model, **drafts(method="draft_model", model=drafter.name_or_path)) as llm:
+    with engine(model, also=["LlamaForCausalLM"], **drafts(method="draft_model", model=drafter.name_or_path)) as llm:
         assert impls(llm) == ["LatentImpl"] * 2 + ["KvattnImpl"] * 2
         assert_matches(model, generate(llm, PROMPTS[1:3], 4))
         assert counter(llm, "spec_decode_num_draft_tokens") > 0
@@ -117,11 +117,11 @@ def test_a_latent_drafter_and_the_steps_that_graphs_replay(saved):
         assert_matches(model, generate(llm, PROMPTS[1:3], 7))
         assert counter(llm, "spec_decode_num_accepted_tokens") == counter(llm, "spec_decode_num_draft_tokens") > 0
         layer = attention_layers(llm)[0]
-        builder, tables = builder_of(llm, layer), [[1], [2], [0]]
+        builder, tables = builders(llm)[layer.layer_name], [[1], [2], [0]]
 
         # A graph keeps the metadata of its capture, which later steps must refill. This step is padded.
-        captured = builder.build_for_cudagraph_capture(step_of([0, 3, 6, 9], [3, 3, 3], tables))
-        builder.build(0, step := step_of([0, 1, 2, 2], [3, 6, 0], tables, rows=3))
+        captured = builder.build_for_cudagraph_capture(paged_step([0, 3, 6, 9], [3, 3, 3], tables))
+        builder.build(0, step := paged_step([0, 1, 2, 2], [3, 6, 0], tables, rows=3))
         assert means(layer, captured, 3) == [1, 2.5, 0]
 
         # A drafter advances its lengths on the device.
@@ -132,20 +132,33 @@ def test_a_latent_drafter_and_the_steps_that_graphs_replay(saved):
 
         # Adaptive verification deals 3 and 1 tokens, and tells the host 2 and 2.
         builder.vllm_config.speculative_config.enable_adaptive_verification = True
-        metadata = builder.build(0, step_of([0, 3, 4], [3, 5], tables[:2], host_starts=[0, 2, 4]))
+        metadata = builder.build(0, paged_step([0, 3, 4], [3, 5], tables[:2], host_starts=[0, 2, 4]))
         assert means(layer, metadata, 4) == [0, 0.5, 1, 2]
 
         # Some drafters make a block of drafts that see each other.
         builder.non_causal_multi_token_decode = True
-        assert means(layer, builder.build(0, step_of([0, 2, 4], [3, 5], tables[:2], causal=False)), 4) == [1, 1, 2, 2]
+        assert means(layer, builder.build(0, paged_step([0, 2, 4], [3, 5], tables[:2], causal=False)), 4) == [1, 1, 2, 2]
 
 
-def test_batch_invariance_absorbs_every_token(saved, monkeypatch):
+def test_with_batch_invariance_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved, monkeypatch):
+    """vLLM's own invariant kernels would take minutes on a CPU, and outlast the test. So one layer is fed by hand."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    monkeypatch.setattr("vllm.v1.worker.gpu_worker.init_batch_invariance", lambda: None, raising=False)
-    model = save(saved, "deepseek_v3")
-    with engine(model) as llm, counting("attend_ragged") as expanded, counting("attend") as absorbed:
-        assert all(layer.impl.spec.batch_invariant for layer in attention_layers(llm))
-        assert_matches(model, generate(llm, PROMPTS[:2], 2))
-    assert not expanded
-    assert max(rows for rows, _ in absorbed) == CHUNK
+    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
+    monkeypatch.setattr("vllm.model_executor.layers.layernorm.envs", SimpleNamespace(VLLM_BATCH_INVARIANT=False))
+    model, length = save(saved, "deepseek_v3"), 270  # more tokens than are planned at once
+    with engine(model, max_num_batched_tokens=512, **DECODE_GRAPHS) as llm, torch.inference_mode():
+        with counting("attend_ragged") as expanded:
+            assert_matches(model, generate(llm, PROMPTS[1:3], 2))
+        assert not expanded
+
+        layer = attention_layers(llm)[0]
+        builder, q = builders(llm)[layer.layer_name], torch.randn(length, 4, 320, device=DEVICE)
+        layer.kv_cache.normal_()
+
+        def attend(begin, end, neighbour):
+            metadata = builder.build(0, harness.step_of([(0, neighbour), (begin, end - begin)]))
+            rows = torch.cat([q[:neighbour], q[begin:end]]).split([256, 64], -1)
+            return layer.impl.forward_mqa(rows, layer.kv_cache, metadata, layer)[0][neighbour:]
+
+        cuts = itertools.pairwise([0, 1, 38, 200, length - 1, length])
+        assert torch.equal(torch.cat([attend(*cut, 7) for cut in cuts]), attend(0, length, 0))

@@ -21,22 +21,12 @@ def test_a_shard_counts_and_places_the_tokens_that_are_dealt_to_it(ranks, run):
         assert shard.places(torch.arange(-1, 70)).tolist() == places
 
 
-@pytest.mark.parametrize(("rank", "seen"), [(0, [2, 3, 3, 1, 0]), (1, [2, 2, 3, 0, 0])])
-def test_each_draft_sees_its_ranks_share_of_the_keys_up_to_itself(rank, seen):
-    """Three drafts after three cached tokens, a request of one token, and a request and a row of padding."""
-    step = (torch.tensor(each, dtype=torch.int32) for each in ([0, 3, 4, 4], [6, 1, 0], [[7], [8], [0]]))
-    starts, kv_lens, block_table = Shard(rank, 2, 1).by_row(*step, 5)
-    assert starts.tolist() == [0, 1, 2, 3, 4, 5]
-    assert kv_lens.tolist() == seen
-    assert block_table[:4].tolist() == [[7], [7], [7], [8]]
-
-
 @pytest.mark.skipif(GPU and torch.cuda.device_count() < 2, reason="needs two GPUs, or none")
 def test_two_workers_serve_chunked_prompts_and_drafts(saved):
     model = save(saved, "deepseek_v3", num_nextn_predict_layers=1)
     add_mtp_layer(model)
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "cp_kv_cache_interleave_size": 4}
-    with engine(model.name_or_path, **TWO_RANKS, **options) as llm:
+    with engine(model.name_or_path, also=["DeepSeekMTPModel"], **TWO_RANKS, **options) as llm:
         assert_matches(model, generate(llm, models.prompts(60, 1, 7), 5))  # at first, a rank holds none of the second
         assert counter(llm, "spec_decode_num_draft_tokens") > 0
 

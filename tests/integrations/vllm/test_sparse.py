@@ -4,15 +4,14 @@ import pytest
 import torch
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import assert_matches, engine, errors, generate
+from tests.integrations.vllm.harness import assert_matches, builders, engine, errors, generate
 from tests.integrations.vllm.latent_models import (
     CHUNK,
     TOP_K,
     attention_layers,
-    builder_of,
     counting,
     save,
-    step_of,
+    paged_step,
     unpack,
 )
 from tests.support.harness import E4M3, GPU
@@ -76,7 +75,7 @@ def test_fp8_ds_mla_is_read_as_vllm_writes_it(saved):
                 keys = unpack(rows[picked]).double()
                 wanted.append((q[token].double() @ keys.T * layer.scale).softmax(-1) @ keys[:, :512])
 
-        before, metadata = buffer.clone(), builder_of(llm, layer).build(0, step_of(starts, kv_lens, tables))
+        before, metadata = buffer.clone(), builders(llm)[layer.layer_name].build(0, paged_step(starts, kv_lens, tables))
         for given in (q, (q[..., :512], q[..., 512:])):
             out, _ = layer.impl.forward_mqa(given, cache, metadata, layer)
             torch.testing.assert_close(out.double(), torch.stack(wanted), atol=1e-2, rtol=2**-7)

@@ -1,5 +1,6 @@
 """vLLM's own builders cut a step into absorbed and expanded requests. These add kvattn's plan for the first."""
 
+import logging
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,14 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
-from kvattn.integrations.vllm.latent.planner import Absorbed, Planner
+from kvattn import AttentionBackend
+from kvattn.integrations.savings import Savings
+from kvattn.integrations.vllm.invariance import InvariantPlanner
+from kvattn.integrations.vllm.latent.layer import LatentImpl
+from kvattn.integrations.vllm.latent.planner import AbsorbedPlanner
+from kvattn.integrations.vllm.steps import KvattnMetadata
+
+_log = logging.getLogger("vllm.kvattn")
 
 # At DeepSeek's sizes, expanding a long context takes more arithmetic than absorbing up to 170 new tokens.
 # This stays well short of that, since the absorbed rows are too wide for the fastest prefill kernel.
@@ -34,12 +42,14 @@ _LONGEST_ABSORBED = 64
 
 @dataclass
 class LatentMetadata(MLACommonMetadata):
-    absorbed: Absorbed | None = None
+    absorbed: KvattnMetadata | None = None
+    absorbed_step: CommonAttentionMetadata | None = None
 
 
 @dataclass(kw_only=True)
 class SparseMetadata(SparseMLACommonMetadata):
-    absorbed: Absorbed | None = None
+    absorbed: KvattnMetadata | None = None
+    absorbed_step: CommonAttentionMetadata | None = None
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -55,8 +65,21 @@ class _Builder(AttentionMetadataBuilder):
         **options: Any,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, **options)
-        self._planner = Planner(vllm_config, layer_names, kv_cache_spec.block_size, device)
+        impls = [vllm_config.compilation_config.static_forward_context[name].impl for name in layer_names]
+        backends = [impl.backend(kv_cache_spec.block_size, device) for impl in impls]
+        kinds, first = dict.fromkeys(backends), impls[0]
+        max_kv_len = vllm_config.model_config.max_model_len + vllm_config.num_lookahead_tokens + 1
+        self._planner = (
+            InvariantPlanner(kinds, vllm_config, max_kv_len)
+            if first.spec.batch_invariant
+            else AbsorbedPlanner(kinds, vllm_config, max_kv_len, first.shard, first.is_sparse)
+        )
+        # A plan does not know how few keys will be picked.
+        self._savings = None if first.is_sparse or first.spec.batch_invariant else Savings(_log)
         self.reorder_batch_threshold = max(self._longest_absorbed(), max_decode_query_len(vllm_config))
+        for backend in kinds:
+            _warm_up(backend, first)
+            _log.info("kvattn serves %d layers of %s\n%s", backends.count(backend), backend.spec, backend.explain())
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: PageFormat) -> int:
@@ -65,22 +88,28 @@ class _Builder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Any:
-        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        if requests := self._absorbed_requests(metadata):
-            metadata.absorbed = self._planner.plan(common_attn_metadata, requests)
+        step = common_attn_metadata
+        metadata = super().build(common_prefix_len, step, fast_build)
+        if self._expands(metadata):
+            step = step.unpadded(metadata.num_decode_tokens, metadata.num_decodes)
+        if step.num_reqs:
+            metadata.absorbed, metadata.absorbed_step = self._planner.plan(step), step
+            if self._savings:
+                self._savings.add(next(iter(metadata.absorbed.plans.values())))
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
-        metadata.absorbed = self._planner.plan(metadata.absorbed.step, self._absorbed_requests(metadata))
+        metadata.absorbed = self._planner.plan(metadata.absorbed_step)
 
     def _longest_absorbed(self) -> int:
         if envs.VLLM_BATCH_INVARIANT:  # vLLM cuts an expanded context where its neighbours leave room
             return sys.maxsize
         return 1 if self.dcp_world_size > 1 else _LONGEST_ABSORBED  # the ranks exchange every absorbed row
 
-    def _absorbed_requests(self, metadata: Any) -> int:
-        return int(metadata.num_decodes)
+    def _expands(self, metadata: Any) -> bool:
+        """Whether the requests after the first `num_decodes` are expanded."""
+        return metadata.prefill is not None
 
 
 class LatentBuilder(_Builder, MLACommonMetadataBuilder):
@@ -98,7 +127,12 @@ class LatentBuilder(_Builder, MLACommonMetadataBuilder):
 class SparseBuilder(_Builder, SparseMLACommonMetadataBuilder):
     metadata_cls = SparseMetadata
 
-    def _absorbed_requests(self, metadata: Any) -> int:
-        """Prompts are expanded only while they are so short that every key would be picked."""
-        expands = metadata.prefill is not None and metadata.prefill.route is not SparseMLAPrefillRoute.SPARSE_MQA
-        return int(metadata.num_decodes if expands else metadata.num_reqs)
+    def _expands(self, metadata: Any) -> bool:
+        """Only while the prompts are so short that every key would be picked."""
+        return metadata.prefill is not None and metadata.prefill.route is not SparseMLAPrefillRoute.SPARSE_MQA
+
+
+def _warm_up(backend: AttentionBackend, impl: LatentImpl) -> None:
+    """Compile now, so that no request waits for it. vLLM's cache does not exist yet, so one page stands in."""
+    page = AttentionBackend(backend.spec, num_layers=1, num_pages=1, page_size=backend.page_size, device=backend.device)
+    backend.warm_up(picked=impl.is_sparse, return_lse=impl.dcp_world_size > 1, cache=page.cache)

@@ -14,6 +14,7 @@ from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import pages, settings
 from kvattn.integrations.vllm.latent import prefill
 from kvattn.integrations.vllm.latent.shards import Shard
+from kvattn.integrations.vllm.steps import LayerCall
 
 Tensor = torch.Tensor
 PACKED = "fp8_ds_mla"
@@ -103,6 +104,11 @@ class LatentImpl(MLACommonImpl):
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         _, backend, cache = self._bind(kv_c_and_k_pe_cache, layer._k_scale)
+        if self.spec.batch_invariant:  # the step is attended a few rows at a time
+            q = torch.cat(q, -1) if isinstance(q, tuple) else q
+            out = q.new_empty(*q.shape[:2], self.kv_lora_rank)
+            attn_metadata.absorbed.attend(LayerCall(backend, cache, q, q[:0], q[:0], out, None, None))
+            return out, None
         plan = attn_metadata.absorbed.plans[backend]
         picked = self._picked(len(q[0] if isinstance(q, tuple) else q))
         if self.dcp_world_size > 1:

@@ -1,79 +1,48 @@
-"""Plans the absorbed part of a step, which is its first requests, once for the layers that share a block table."""
+"""Plans a step's absorbed requests, once for all the layers that share a block table."""
 
-import logging
-from typing import NamedTuple
+from collections.abc import Iterable
 
-import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
-from kvattn import AttentionBackend, AttentionMetadata, Plan
-from kvattn.integrations.savings import Savings
-from kvattn.integrations.vllm.latent.layer import LatentImpl
-
-_log = logging.getLogger("vllm.kvattn")
+from kvattn import AttentionBackend, AttentionMetadata
+from kvattn.integrations.vllm.latent.shards import Shard
+from kvattn.integrations.vllm.steps import KvattnMetadata, Tokens, most_decode_tokens
 
 
-class Absorbed(NamedTuple):
-    plans: dict[AttentionBackend, Plan]  # one for each kind of layer
-    step: CommonAttentionMetadata
+class AbsorbedPlanner:
+    def __init__(
+        self, backends: Iterable[AttentionBackend], config: VllmConfig, max_kv_len: int, shard: Shard, picks: bool
+    ) -> None:
+        self._shard, self._speculation, self._decode_len = shard, config.speculative_config, max_decode_query_len(config)
+        # A rank holds only some of the new tokens, so the causal rule does not count its keys. Picks need no rule.
+        self._by_token = shard.ranks > 1 and not picks
+        tokens = most_decode_tokens(config)
+        limits = tokens if self._by_token else config.scheduler_config.max_num_seqs, tokens, max_kv_len
+        self._plans = {each: each.static_plan(*limits, max_query_len=self._decode_len) for each in backends}
 
-
-class Planner:
-    def __init__(self, config: VllmConfig, layer_names: list[str], page_size: int, device: torch.device) -> None:
-        layers = config.compilation_config.static_forward_context
-        impls: list[LatentImpl] = [layers[name].impl for name in layer_names]
-        backends = [impl.backend(page_size, device) for impl in impls]
-        self._shard, self._picks = impls[0].shard, impls[0].is_sparse
-        self._speculation, self._savings = config.speculative_config, Savings(_log)
-        self._longest_decode = longest = max_decode_query_len(config)
-        # Picks are already causal, and a lone token sees everything.
-        self._by_row = self._shard.ranks > 1 and not self._picks and longest > 1
-
-        requests = config.scheduler_config.max_num_seqs
-        tokens = requests * longest
-        limits = tokens if self._by_row else requests, tokens, config.model_config.max_model_len + longest
-        self._static = {backend: backend.static_plan(*limits, max_query_len=longest) for backend in set(backends)}
-        for backend in self._static:
-            self._warm_up(backend)
-            _log.info("kvattn serves %d layers of %s\n%s", backends.count(backend), backend.spec, backend.explain())
-
-    def plan(self, step: CommonAttentionMetadata, requests: int) -> Absorbed:
+    def plan(self, step: CommonAttentionMetadata) -> KvattnMetadata:
         """vLLM does not say which steps replay a graph, so every step that might takes the static plans."""
-        static = step.max_query_len <= self._longest_decode
-        metadata = self._metadata(step, requests, static)
-        plans = {each: each.plan(metadata, out=plan if static else None) for each, plan in self._static.items()}
-        if not self._picks:  # a plan does not know how few keys will be picked
-            self._savings.add(next(iter(plans.values())))
-        return Absorbed(plans, step)
+        static = self._by_token or step.max_query_len <= self._decode_len
+        metadata = self._tokens(step) if self._by_token else self._requests(step, static)
+        plans = {each: each.plan(metadata, out=plan if static else None) for each, plan in self._plans.items()}
+        return KvattnMetadata(plans, metadata)
 
-    def _metadata(self, step: CommonAttentionMetadata, requests: int, static: bool) -> AttentionMetadata:
-        query_start, kv_lens = step.query_start_loc[: requests + 1], step.seq_lens[:requests]
-        block_table, longest = step.block_table_tensor[:requests], step.max_query_len
-        if not static:
-            on_host = step.query_start_loc_cpu[: requests + 1]
-            longest = int(on_host.diff().max())
-            if self._speculation is None:  # which lets the two copies differ
-                query_start = on_host
+    def _tokens(self, step: CommonAttentionMetadata) -> AttentionMetadata:
+        tokens = Tokens.of(step)
+        return tokens._replace(kv_lens=self._shard.count(tokens.kv_lens)).metadata()
+
+    def _requests(self, step: CommonAttentionMetadata, static: bool) -> AttentionMetadata:
+        # `max_query_len` covers the expanded prompts too, which would cost the decodes beside them a prefill launch.
+        longest = step.max_query_len if static else int(step.query_start_loc_cpu.diff().max())
         if step.max_query_len > 1 and self._speculation and self._speculation.enable_adaptive_verification:
-            longest = max(longest, self._longest_decode)  # the host is told of an even deal of drafts
-
-        bound = None if static else step.max_seq_len
-        if self._by_row:
-            # A graph has rows of padding, and only ever whole steps.
-            rows = step.num_actual_tokens if requests == step.num_reqs else int(step.query_start_loc_cpu[requests])
-            by_row = self._shard.by_row(query_start, kv_lens, block_table, min(rows, requests * longest))
-            return AttentionMetadata(*by_row, max_query_len=1, max_kv_len=bound)
-        causal = step.causal
-        if self._shard.ranks > 1:
-            kv_lens, causal = self._shard.count(kv_lens), False
+            longest = max(longest, self._decode_len)  # the host is told of an even deal of drafts
+        sharded = self._shard.ranks > 1
         return AttentionMetadata(
-            query_start, kv_lens, block_table, max_query_len=longest, max_kv_len=bound, causal=causal
+            step.query_start_loc if static or self._speculation else step.query_start_loc_cpu,
+            self._shard.count(step.seq_lens) if sharded else step.seq_lens,
+            step.block_table_tensor,
+            max_query_len=longest,
+            max_kv_len=None if static else step.max_seq_len,
+            causal=step.causal and not sharded,
         )
-
-    def _warm_up(self, backend: AttentionBackend) -> None:
-        """Compile now, so that no request waits for it. vLLM's cache does not exist yet, so one page stands in."""
-        page = AttentionBackend(
-            backend.spec, num_layers=1, num_pages=1, page_size=backend.page_size, device=backend.device
-        )
-        backend.warm_up(picked=self._picks, return_lse=self._shard.ranks > 1, cache=page.cache)
