@@ -4,9 +4,7 @@ Everything else is vLLM's own, but for the kernels in `cpu_latent.py`.
 """
 
 import dataclasses
-import gc
 import importlib
-import sys
 from unittest import mock
 
 import torch
@@ -53,15 +51,11 @@ class Platform(CpuPlatform):
 # The CPU worker binds its memory to a NUMA node with an operator that the CUDA wheel lacks.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
-_collect = gc.collect
+# vLLM's join of the ranks of context parallelism asks its kernel for this, as it would a compiled one.
+interpreter.InterpretedFunction.constexprs = property(
+    lambda kernel: [name for name, kind in kernel.fn.__annotations__.items() if "constexpr" in str(kind)]
+)
 
-
-def _collect_unless_for_vllm(*arguments, **options):
-    """vLLM collects a dozen times as it starts and stops, to measure a GPU's memory. That is half of a test's time."""
-    return 0 if sys._getframe(1).f_globals.get("__name__", "").startswith("vllm.") else _collect(*arguments, **options)
-
-
-gc.collect = _collect_unless_for_vllm
 _launch = interpreter.GridExecutor.__call__
 
 
