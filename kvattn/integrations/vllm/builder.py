@@ -1,7 +1,6 @@
 """Plans each of vLLM's steps, once for all the layers that share a block table."""
 
 import dataclasses
-import logging
 
 import torch
 from vllm import envs
@@ -17,13 +16,12 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionBackend, AttentionMetadata
-from kvattn.integrations.vllm import arrivals, images, settings
+from kvattn.integrations.vllm import arrivals, images, logs, settings
 from kvattn.integrations.vllm.context_parallel import ShardPlanner
 from kvattn.integrations.vllm.invariance import InvariantPlanner
 from kvattn.integrations.vllm.layer import KvattnImpl
 from kvattn.integrations.vllm.steps import KvattnMetadata
 
-_log = logging.getLogger("vllm.kvattn")
 
 
 class KvattnBuilder(AttentionMetadataBuilder):
@@ -105,7 +103,12 @@ class KvattnBuilder(AttentionMetadataBuilder):
         for backend, plan in self._plans.items():
             own = dataclasses.replace(metadata, spans=spans) if spans and backend in self._with_spans else metadata
             plans[backend] = backend.plan(own, out=plan if static else None)
-        return KvattnMetadata(plans, metadata)
+            if not self._is_encoder:
+                logs.savings(backend.spec.summary is not None).add(plans[backend])
+        # A graph has no report of the mass missed, and a step of prompts alone misses none.
+        sampler = logs.savings(True)
+        sampled = self._summarises and sampler.wants_missed and not static and not _prefilling(step).all()
+        return KvattnMetadata(plans, metadata, sampler=sampler if sampled else None)
 
     def _query_start(self, step: CommonAttentionMetadata) -> torch.Tensor:
         """The host's copy lets an eager step of prompts alone skip the decode kernel.
@@ -170,8 +173,9 @@ def _warm_up(backend: AttentionBackend, impls: list[KvattnImpl], spans: bool = F
         sinks=any(impl.sinks is not None for impl in impls),
         alibi_slopes=any(impl.alibi_slopes is not None for impl in impls),
         return_lse=impls[0].dcp_world_size > 1,
-        **({"spans": True} if spans else {}),
-        **({"ragged": True} if impls[0].is_encoder else {}),
+        spans=spans,
+        ragged=impls[0].is_encoder,
+        selection=spec.summary is not None,
         cache=stand_in.cache,
     )
-    _log.info("kvattn serves %d layers of %s\n%s", len(impls), spec, backend.explain())
+    logs.announce(backend, len(impls))

@@ -1,6 +1,6 @@
 """What the builder hands to the layers: a planned step, which knows how to run them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
 from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Plan
+from kvattn.integrations.savings import Savings
 
 
 class LayerCall(NamedTuple):
@@ -27,12 +28,16 @@ class KvattnMetadata:
 
     plans: dict[AttentionBackend, Plan]  # one for each kind of layer
     source: AttentionMetadata
+    sampler: Savings | None = field(default=None, kw_only=True)  # wants the mass that summaries miss in this step
 
     def attend(self, call: LayerCall) -> None:
         backend, cache, q, k, v, out, sinks, slopes = call
         plan = self.plans[backend]
         if cache is None:
             backend.attend_ragged(q, k, v, plan, sinks=sinks, alibi_slopes=slopes, out=out)
+        elif self.sampler and backend.spec.summary:
+            *_, missed = backend.summary_decode(0, q, plan, return_selection=True, sinks=sinks, out=out, cache=cache)
+            self.sampler.add_missed(missed)
         else:
             backend.attend(0, q, plan, sinks=sinks, alibi_slopes=slopes, out=out, cache=cache)
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+from unittest import mock
 
+import tokenizers
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -40,15 +42,25 @@ def engine(folder, kvattn=None, base=OPTIONS, also=(), **options):
     # vLLM would start another interpreter to inspect a model class that it has not imported.
     for name in (*AutoConfig.from_pretrained(folder).architectures, *also):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    llm = None
-    try:
-        yield (llm := LLM(folder, **base | ({"additional_config": {"kvattn": kvattn}} if kvattn else {}) | options))
-    finally:
-        if llm:
-            llm.llm_engine.engine_core.shutdown()
-        del llm
-        cleanup_dist_env_and_memory()
-        gc.collect()
+    llm, options = None, base | ({"additional_config": {"kvattn": kvattn}} if kvattn else {}) | options
+    # vLLM collects garbage ten times to measure a GPU's memory, which on a CPU is half of the time of a test.
+    with contextlib.nullcontext() if GPU else mock.patch.object(gc, "collect"):
+        try:
+            yield (llm := LLM(folder, **options))
+        finally:
+            if llm:
+                llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
+    gc.collect()
+
+
+def save_with_tokenizer(model, folder):
+    """vLLM wants a tokenizer for pooling and for images, even if it is given token ids. Returns the options."""
+    words = tokenizers.models.WordLevel({str(id): id for id in range(model.config.get_text_config().vocab_size)}, "0")
+    for part in (model, PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))):
+        part.save_pretrained(folder)
+    return {"folder": str(folder), "skip_tokenizer_init": False}
 
 
 def generate(llm, prompts, tokens=8, **options):

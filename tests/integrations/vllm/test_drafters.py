@@ -19,7 +19,7 @@ PROMPTS = models.prompts(100, 70)
 
 def one_layer(saved, kind):
     """Its embeddings are already normalised, since a drafter has one norm more or less."""
-    model = saved(kind, num_hidden_layers=1, tie_word_embeddings=False)
+    model = saved(kind, num_hidden_layers=1, tie_word_embeddings=False, pad_token_id=None)
     embeddings = model.model.embed_tokens.weight.data
     embeddings /= embeddings.square().mean(-1, keepdim=True).sqrt()
     model.save_pretrained(model.name_or_path)

@@ -1,9 +1,12 @@
 """`VLLM_BATCH_INVARIANT`: a token's bits depend on neither its batch nor how its prompt was cut."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.model_executor.determinism import batch_invariant
+from vllm.model_executor.layers import layernorm
 
 from tests.integrations import models
 from tests.integrations.vllm.harness import (
@@ -16,7 +19,7 @@ from tests.integrations.vllm.harness import (
     layers,
     step_of,
 )
-from tests.support.harness import DEVICE
+from tests.support.harness import DEVICE, GPU
 
 LONG = 270  # more tokens than are planned at once
 
@@ -24,6 +27,9 @@ LONG = 270  # more tokens than are planned at once
 @pytest.fixture(autouse=True)
 def invariant(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    if not GPU:  # where vLLM's invariant products and norms would take minutes in Triton's interpreter
+        monkeypatch.setattr(batch_invariant, "init_batch_invariance", lambda: None)
+        monkeypatch.setattr(layernorm, "envs", SimpleNamespace(VLLM_BATCH_INVARIANT=False))
 
 
 @torch.inference_mode()

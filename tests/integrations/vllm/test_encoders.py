@@ -1,0 +1,94 @@
+"""Real embedders, rerankers and Whisper, whose attention has no cache, or another sequence's."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from vllm.config import PoolerConfig
+
+from tests.integrations import models
+from tests.integrations.vllm.harness import DECODE_GRAPHS, TOLERANCE, chosen, engine, generate, layers, save_with_tokenizer
+
+TEXTS = ["Hi", "Paris is the capital of France.", "Paged attention keeps keys and values in pages. " * 4]
+TEXTS += ["Cats sleep.", "The Seine flows through the French capital."]
+POOLING = {"runner": "pooling", "skip_tokenizer_init": False, "max_model_len": 64, "max_num_batched_tokens": 64}
+
+
+def reference(auto, name):
+    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").requires_grad_(False)
+
+
+def kinds(llm):
+    return {(layer.attn_type, layer.backend.name) for layer in layers(llm)}
+
+
+@pytest.mark.checkpoint
+def test_an_embedder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    with engine(name, **POOLING) as llm:
+        assert kinds(llm) == {("encoder_only", "CUSTOM")}
+        results = llm.embed(TEXTS, use_tqdm=False)
+    model = reference(transformers.AutoModel, name)
+    for result in results:
+        mean = model(torch.tensor([result.prompt_token_ids])).last_hidden_state[0].mean(0)
+        torch.testing.assert_close(torch.tensor(result.outputs.embedding), mean / mean.norm(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.checkpoint
+def test_a_reranker():
+    name, question = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
+    with engine(name, **POOLING) as llm:
+        scores = torch.tensor([result.outputs.score for result in llm.score(question, TEXTS, use_tqdm=False)])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    pairs = tokenizer([question] * len(TEXTS), TEXTS, padding=True, return_tensors="pt")
+    logits = reference(transformers.AutoModelForSequenceClassification, name)(**pairs).logits[:, 0]
+    torch.testing.assert_close(scores, logits, atol=TOLERANCE, rtol=0)
+    assert scores.argmax() == 1
+
+
+def test_an_encoders_window_reaches_both_ways(tmp_path):
+    shape = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64}
+    ids = dict.fromkeys((f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")), 0)
+    config = transformers.ModernBertConfig(vocab_size=models.VOCABULARY, local_attention=8, **shape, **ids)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for layer in model.layers:
+        layer.attn.Wqkv.weight.normal_(0, 0.2)
+        layer.attn.Wo.weight.normal_(0, 0.2)
+    prompts = [{"prompt_token_ids": prompt} for prompt in models.prompts(30, 1, 11)]
+    pooling = POOLING | save_with_tokenizer(model, tmp_path)
+    with engine(**pooling, pooler_config=PoolerConfig(pooling_type="MEAN")) as llm:
+        assert [layer.impl.spec.window for layer in layers(llm)] == [None, 5]
+        results = llm.embed(prompts, use_tqdm=False)
+    for result in results:
+        mean = model(torch.tensor([result.prompt_token_ids])).last_hidden_state[0].mean(0)
+        torch.testing.assert_close(torch.tensor(result.outputs.embedding), mean / mean.norm(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.checkpoint
+def test_whisper():
+    """Its 1,500 keys are more than its decoder's longest context. The last request starts beside another's decode."""
+    name, rate = "openai/whisper-tiny", 16_000
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
+    seconds = np.arange(rate, dtype=np.float32) / rate
+    sounds = [np.sin(pitch * seconds**2) for pitch in (900, 5000)]
+    prompts = [
+        {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (sound, rate)}},
+            "decoder_prompt": {"prompt_token_ids": start},
+        }
+        for sound in sounds
+    ]
+    sizes = {"max_model_len": 448, "max_num_batched_tokens": 1500, "kv_cache_memory_bytes": 64 << 20}
+    with engine(name, skip_tokenizer_init=False, skip_mm_profiling=True, **sizes, **DECODE_GRAPHS) as llm:
+        assert kinds(llm) == {("decoder", "CUSTOM"), ("encoder_decoder", "CUSTOM")}
+        results = generate(llm, prompts, 4)
+    model = reference(transformers.WhisperForConditionalGeneration, name)
+    for sound, result in zip(sounds, results, strict=True):
+        tokens, values = chosen(result)
+        features = processor(sound, sampling_rate=rate, return_tensors="pt").input_features
+        logits = model(features, decoder_input_ids=torch.tensor([start + tokens[:-1]])).logits[0, len(start) - 1 :]
+        best = logits.log_softmax(-1).max(-1)
+        assert tokens == best.indices.tolist()
+        torch.testing.assert_close(values, best.values, atol=TOLERANCE, rtol=0)
