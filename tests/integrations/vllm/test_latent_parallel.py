@@ -12,6 +12,13 @@ from tests.support.harness import GPU
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
 
 
+@pytest.fixture(autouse=True)
+def uncompiled(monkeypatch):
+    """Under tensor parallelism vLLM compiles a helper or two, which on a CPU takes a minute."""
+    if not GPU:
+        monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+
+
 @pytest.mark.parametrize(("ranks", "run"), [(2, 1), (4, 1), (3, 4), (2, 16)])
 def test_a_shard_counts_and_places_the_tokens_that_are_dealt_to_it(ranks, run):
     for rank in range(ranks):
