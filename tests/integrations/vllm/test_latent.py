@@ -18,8 +18,8 @@ from tests.integrations.vllm.latent_models import (
     add_mtp_layer,
     attention_layers,
     counting,
-    save,
     paged_step,
+    save,
 )
 from tests.support.harness import DEVICE, E4M3
 
@@ -137,7 +137,12 @@ def test_a_latent_drafter_and_the_steps_that_graphs_replay(saved):
 
         # Some drafters make a block of drafts that see each other.
         builder.non_causal_multi_token_decode = True
-        assert means(layer, builder.build(0, paged_step([0, 2, 4], [3, 5], tables[:2], causal=False)), 4) == [1, 1, 2, 2]
+        assert means(layer, builder.build(0, paged_step([0, 2, 4], [3, 5], tables[:2], causal=False)), 4) == [
+            1,
+            1,
+            2,
+            2,
+        ]
 
 
 def test_with_batch_invariance_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved, monkeypatch):

@@ -87,7 +87,10 @@ def test_log_probabilities_are_as_close_to_float32_as_the_default_backends(saved
 
 
 def test_with_batch_invariance_a_request_has_the_same_bits_alone_and_among_others(saved):
-    model, options = save(saved, "deepseek_v3", **SHAPE), {"attention_backend": "CUSTOM", "enable_prefix_caching": False}
+    model, options = (
+        save(saved, "deepseek_v3", **SHAPE),
+        {"attention_backend": "CUSTOM", "enable_prefix_caching": False},
+    )
     rounds = [PROMPTS, *([prompt] for prompt in PROMPTS)]
     _, _, results = in_a_new_process(model, options, rounds, VLLM_BATCH_INVARIANT="1")
     for together, alone in zip(results[: len(PROMPTS)], results[len(PROMPTS) :], strict=True):

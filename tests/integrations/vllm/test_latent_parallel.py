@@ -23,7 +23,7 @@ def uncompiled(monkeypatch):
 def test_a_shard_counts_and_places_the_tokens_that_are_dealt_to_it(ranks, run):
     for rank in range(ranks):
         shard, held = Shard(rank, ranks, run), [at for at in range(70) if at // run % ranks == rank]
-        assert shard.count(torch.arange(70)).tolist() == [sum(at < end for at in held) for end in range(70)]
+        assert shard.held(torch.arange(70)).tolist() == [sum(at < end for at in held) for end in range(70)]
         places = [held.index(at) if at in held else -1 for at in range(-1, 70)]
         assert shard.places(torch.arange(-1, 70)).tolist() == places
 

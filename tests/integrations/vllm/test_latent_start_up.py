@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import DeepseekV4Config
 from vllm import EngineArgs, ModelRegistry
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -56,6 +57,13 @@ def test_the_cuda_platform_gets_a_backend_for_each_layer_in_any_order(select):
         assert not CUSTOM.get_class().is_mla()  # what a model gets that takes the class unvetted
 
 
+def test_the_registered_path_leads_to_the_vetted_backend_once():
+    """The ROCm platform follows that, where CUDA's asks the class for its name."""
+    assert not CUSTOM.get_class().validate_configuration(device_capability=DeviceCapability(9, 4), **LATENT._asdict())
+    assert CUSTOM.get_class() is LatentBackend
+    assert not CUSTOM.get_class().is_mla()
+
+
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
@@ -82,8 +90,31 @@ def test_a_layer_that_is_declined_leaves_the_next_one_unharmed(select, layer, re
 
 def test_summary_decode_is_declined(saved):
     folder = save(saved, "deepseek_v3").name_or_path
-    with pytest.raises(ValueError, match="summary decode .* latent"), engine(folder, {"summary_budget": 128}):
+    with pytest.raises(ValueError, match=r"summary decode .* latent"), engine(folder, {"summary_budget": 128}):
         pass
+
+
+def latent_impl(**given):
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "qk_head_dim": 192}
+    sizes |= {"num_heads": 16, "num_kv_heads": 1, "head_size": 576, "v_head_dim": 128, "q_lora_rank": None}
+    unused = ("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name", "kv_b_proj")
+    usual = {"scale": 0.1, "kv_cache_dtype": "auto", "attn_type": "decoder", **sizes, **dict.fromkeys(unused)}
+    return LatentBackend.get_impl_cls()(**usual | given)
+
+
+@pytest.mark.parametrize("option", ["kv_sharing_target_layer_name", "sliding_window", "sinks"])
+def test_an_option_that_a_layer_would_ignore_is_declined(option):
+    with pytest.raises(ValueError, match=f"needs {option}"):
+        latent_impl(**{option: 1})
+
+
+def test_batch_invariance_is_declined_with_context_parallelism(monkeypatch):
+    config = VllmConfig()
+    config.parallel_config.decode_context_parallel_size = 2
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr("vllm.distributed.parallel_state.get_dcp_world_size_and_rank", lambda *_: (2, 0))
+    with set_current_vllm_config(config), pytest.raises(ValueError, match="with context parallelism"):
+        latent_impl()
 
 
 def prefill_backend(given):

@@ -10,8 +10,8 @@ from tests.integrations.vllm.latent_models import (
     TOP_K,
     attention_layers,
     counting,
-    save,
     paged_step,
+    save,
     unpack,
 )
 from tests.support.harness import E4M3, GPU
@@ -42,6 +42,21 @@ def test_prompts_past_the_top_k_give_eager_log_probabilities(saved, kind):
         if layer.self_attn.indexer is not None:
             layer.self_attn.indexer.index_topk = 512
     assert errors(model, results[0]).max() > 0.05, "dense attention would have passed"
+
+
+def test_the_triton_kernels_serve_expanded_and_picked_rows_in_vllms_own_memory(saved, monkeypatch):
+    """The interpreter is slow, so everything is small, and there is nothing to warm."""
+    monkeypatch.setattr("kvattn.AttentionBackend.warm_up", lambda *_, **__: None)
+    monkeypatch.setattr("kvattn.integrations.vllm.latent.builder._LONGEST_ABSORBED", 2)
+    model = save(saved, "deepseek_v32", num_hidden_layers=1, index_topk=12)
+    options = {"block_size": 64, "max_num_batched_tokens": 6}
+    with engine(model.name_or_path, {"provider": "triton"}, **options) as llm, counting("attend_ragged") as expanded:
+        assert_matches(model, generate(llm, models.prompts(15), 2))
+        assert len(expanded) == 3  # two chunks, and the second's context
+        (layer,) = attention_layers(llm)
+        _, backend, cache = layer.impl._kv_view_cache
+        assert "decode: triton" in backend.explain()
+        assert cache.key(0).data_ptr() == layer.kv_cache.data_ptr()
 
 
 def packed_rows(count):

@@ -14,7 +14,11 @@ class AbsorbedPlanner:
     def __init__(
         self, backends: Iterable[AttentionBackend], config: VllmConfig, max_kv_len: int, shard: Shard, picks: bool
     ) -> None:
-        self._shard, self._speculation, self._decode_len = shard, config.speculative_config, max_decode_query_len(config)
+        self._shard, self._speculation, self._decode_len = (
+            shard,
+            config.speculative_config,
+            max_decode_query_len(config),
+        )
         # A rank holds only some of the new tokens, so the causal rule does not count its keys. Picks need no rule.
         self._by_token = shard.ranks > 1 and not picks
         tokens = most_decode_tokens(config)
@@ -30,7 +34,7 @@ class AbsorbedPlanner:
 
     def _tokens(self, step: CommonAttentionMetadata) -> AttentionMetadata:
         tokens = Tokens.of(step)
-        return tokens._replace(kv_lens=self._shard.count(tokens.kv_lens)).metadata()
+        return tokens._replace(kv_lens=self._shard.held(tokens.kv_lens)).metadata()
 
     def _requests(self, step: CommonAttentionMetadata, static: bool) -> AttentionMetadata:
         # `max_query_len` covers the expanded prompts too, which would cost the decodes beside them a prefill launch.
@@ -40,7 +44,7 @@ class AbsorbedPlanner:
         sharded = self._shard.ranks > 1
         return AttentionMetadata(
             step.query_start_loc if static or self._speculation else step.query_start_loc_cpu,
-            self._shard.count(step.seq_lens) if sharded else step.seq_lens,
+            self._shard.held(step.seq_lens) if sharded else step.seq_lens,
             step.block_table_tensor,
             max_query_len=longest,
             max_kv_len=None if static else step.max_seq_len,

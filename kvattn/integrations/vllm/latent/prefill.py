@@ -27,7 +27,8 @@ def choose_unless_chosen(config: VllmConfig) -> None:
 
 @functools.cache
 def _warm_backend(spec: AttentionSpec, device: torch.device, provider: str) -> AttentionBackend:
-    backend = AttentionBackend.unbound(spec, page_size=16, device=device, provider=provider)  # it sees no page
+    """Its one page is never used, but spares `warm_up` the other layouts of a cache."""
+    backend = AttentionBackend(spec, num_layers=1, num_pages=1, device=device, provider=provider)
     backend.warm_up(ragged=True, return_lse=True)
     _log.info("kvattn serves expanded prompts as %s\n%s", spec, backend.explain())
     return backend

@@ -11,7 +11,7 @@ class Shard(NamedTuple):
     ranks: int
     run: int
 
-    def count(self, tokens: Tensor) -> Tensor:
+    def held(self, tokens: Tensor) -> Tensor:
         """How many of a request's first `tokens` this rank holds."""
         held: Tensor = get_dcp_local_seq_lens(tokens, self.ranks, self.rank, self.run)
         return held
