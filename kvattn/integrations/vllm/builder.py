@@ -23,7 +23,6 @@ from kvattn.integrations.vllm.layer import KvattnImpl
 from kvattn.integrations.vllm.steps import KvattnMetadata
 
 
-
 class KvattnBuilder(AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: PageFormat, layer_names: list[str], vllm_config: VllmConfig, device: torch.device

@@ -44,7 +44,7 @@ class ShardPlanner:
             own = tokens._replace(kv_lens=self._held(tokens.kv_lens)).metadata()
             return _Decodes({each: each.plan(own, out=plan) for each, plan in self._plans.items()}, own, self._ranks)
 
-        starts, longest = step.query_start_loc, self._decode_len + step.max_query_len
+        starts, longest = step.query_start_loc, step.max_query_len
         q_lens = starts.diff()
         new = AttentionMetadata(starts, q_lens, None, max_query_len=longest, max_kv_len=longest, causal=step.causal)
         cached = dataclasses.replace(

@@ -80,6 +80,8 @@ class KvattnImpl(AttentionImpl):
         self._kv_view_cache: _Binding | None = None  # vLLM resets an attribute of this name when it frees a cache
         self._copied_whole = self.spec.summary is not None and settings.copies_pages()
         self.unsummarised: set[int] = set()  # requests, for `arrivals`: vLLM may build a layer's steps in turns
+        if alibi_slopes is not None and attn_type != AttentionType.DECODER:
+            raise ValueError("kvattn's ALiBi is for decoders: it would favour later keys, where an encoder's must not")
         if summary and alibi_slopes is not None:
             raise ValueError("kvattn's summary decode cannot be combined with ALiBi")
         if self.spec.batch_invariant and config.model_config.is_mm_prefix_lm:

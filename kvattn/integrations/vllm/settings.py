@@ -1,5 +1,6 @@
 """What the user asked for in `--additional-config '{"kvattn": {...}}'`."""
 
+import dataclasses
 import difflib
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 
 from kvattn import SummaryDecode
+from kvattn.summary import MAX_DRAFTS
 
 _SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window", "summary_dense_below")
 _KEYS = ("provider", "share_prefixes", *_SUMMARY_KEYS)
@@ -61,6 +63,8 @@ def read(config: VllmConfig) -> UserConfig:
     summary = _summary({key.removeprefix("summary_"): given[key] for key in _SUMMARY_KEYS if key in given})
     if summary and (obstacle := _summary_obstacle(config)):
         raise ValueError(f"kvattn's summary decode cannot be combined with {obstacle}")
+    if summary:  # so that an answer does not depend on what was drafted
+        summary = dataclasses.replace(summary, max_drafts=config.num_speculative_tokens)
     return UserConfig(given.get("provider", "auto"), summary, given.get("share_prefixes", True))
 
 
@@ -73,8 +77,8 @@ def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:
 
 
 def _summary_obstacle(config: VllmConfig) -> str | None:
-    if config.speculative_config is not None:
-        return "speculative decoding: drafts are verified densely, so an answer would depend on what was drafted"
+    if config.num_speculative_tokens > MAX_DRAFTS:
+        return f"more than {MAX_DRAFTS} speculative tokens, got {config.num_speculative_tokens}"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT: a preempted request recomputes its tokens densely"
     if config.model_config is not None and config.model_config.is_encoder_decoder:

@@ -63,10 +63,13 @@ def save_with_tokenizer(model, folder):
     return {"folder": str(folder), "skip_tokenizer_init": False}
 
 
+def greedy(tokens):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
+
+
 def generate(llm, prompts, tokens=8, **options):
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
     prompts = [prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt} for prompt in prompts]
-    return llm.generate(prompts, sampling, use_tqdm=False, **options)
+    return llm.generate(prompts, greedy(tokens), use_tqdm=False, **options)
 
 
 def chosen(result):

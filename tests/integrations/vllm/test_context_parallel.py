@@ -23,7 +23,9 @@ def test_two_workers_each_hold_half_of_the_tokens(saved):
     """Prompts are chunked beside decodes, one leaves a rank with no key, and the last hits the prefix cache."""
     model, prompts = saved("llama", num_key_value_heads=1), models.prompts(1, CHUNK + 3)
     ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
-    with engine(model.name_or_path, worker_extension_cls=f"{cpu_join.__name__}.Extension", **ranks, **DECODE_GRAPHS) as llm:
+    with engine(
+        model.name_or_path, worker_extension_cls=f"{cpu_join.__name__}.Extension", **ranks, **DECODE_GRAPHS
+    ) as llm:
         results = generate(llm, prompts, 4) + generate(llm, [prompts[1][:35]], 1)
     assert results[-1].num_cached_tokens == 2 * 16  # a page on each rank
     assert_matches(model, results)

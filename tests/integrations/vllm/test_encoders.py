@@ -7,7 +7,15 @@ import transformers
 from vllm.config import PoolerConfig
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import DECODE_GRAPHS, TOLERANCE, chosen, engine, generate, layers, save_with_tokenizer
+from tests.integrations.vllm.harness import (
+    DECODE_GRAPHS,
+    TOLERANCE,
+    chosen,
+    engine,
+    generate,
+    layers,
+    save_with_tokenizer,
+)
 
 TEXTS = ["Hi", "Paris is the capital of France.", "Paged attention keeps keys and values in pages. " * 4]
 TEXTS += ["Cats sleep.", "The Seine flows through the French capital."]
@@ -67,7 +75,7 @@ def test_an_encoders_window_reaches_both_ways(tmp_path):
 
 @pytest.mark.checkpoint
 def test_whisper():
-    """Its 1,500 keys are more than its decoder's longest context. The last request starts beside another's decode."""
+    """Its 1,500 keys are more than its decoder's longest context."""
     name, rate = "openai/whisper-tiny", 16_000
     processor = transformers.AutoProcessor.from_pretrained(name)
     start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])

@@ -9,7 +9,18 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import CHUNK, DECODE_GRAPHS, assert_matches, builders, counter, engine, errors, generate, layers, step_of
+from tests.integrations.vllm.harness import (
+    CHUNK,
+    DECODE_GRAPHS,
+    assert_matches,
+    builders,
+    counter,
+    engine,
+    errors,
+    generate,
+    layers,
+    step_of,
+)
 from tests.support.harness import DEVICE, E4M3, E5M2
 
 # More prompts than run at once. They are chunked, and share their steps with decodes.

@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from vllm.inputs import mm_input
+from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import DECODE_GRAPHS, TOLERANCE, chosen, engine, generate, save_with_tokenizer
+from tests.integrations.vllm.harness import DECODE_GRAPHS, TOLERANCE, chosen, engine, greedy, save_with_tokenizer
 
 IMAGE = 299
 # Text, and images at these offsets. The second prompt's first image would straddle two chunks.
-LAYOUTS = [(12, [1, 6]), (70, [34, 60]), (9, []), (20, [16])]
+LAYOUTS = [(12, [1, 6]), (70, [34, 60]), (9, []), (23, [16])]
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,8 @@ def no_processor(monkeypatch):
 def gemma3():
     model = models.gemma3_with_images()
     model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    model.model.language_model.embed_tokens.weight.data *= 0.1  # or it only repeats its last token
+    model.model.language_model.norm.weight.data += 9
     return model, lambda count: {"pixel_values": torch.randn(count, 3, 8, 8)}, "token_type_ids"
 
 
@@ -56,7 +58,7 @@ def gemma4():
 
 def request(tokens, offsets, images):
     if not offsets:
-        return tokens
+        return tokens_input(tokens)
     fields = {name.replace("image_", "pixel_"): values for name, values in images.items()}
     layout = dict.fromkeys(fields, MultiModalFieldConfig.batched("image"))
     if len(fields) == 1:  # Gemma 3's may be cut into crops
@@ -85,7 +87,12 @@ def test_an_images_tokens_see_each_other(tmp_path, make):
         weights = load_file(file := tmp_path / "model.safetensors")
         save_file({name.replace("tower.", "tower.vision_model."): x.clone() for name, x in weights.items()}, file)
     with engine(disable_chunked_mm_input=True, **options, **DECODE_GRAPHS) as llm:
-        results = generate(llm, map(request, prompts, (at for _, at in LAYOUTS), images), 4)
+        for index, given in enumerate(map(request, prompts, (at for _, at in LAYOUTS), images)):
+            llm.llm_engine.add_request(str(index), given, greedy(4))
+        results = []
+        while llm.llm_engine.has_unfinished_requests():
+            results += [result for result in llm.llm_engine.step() if result.finished]
+    results.sort(key=lambda result: result.request_id)
 
     for prompt, given, result in zip(prompts, images, results, strict=True):
         tokens, values = chosen(result)

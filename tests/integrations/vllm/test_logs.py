@@ -10,7 +10,7 @@ import torch
 from kvattn.integrations import savings
 from kvattn.integrations.vllm import logs
 from tests.integrations import models
-from tests.integrations.vllm.harness import engine, generate
+from tests.integrations.vllm.harness import OPTIONS, engine, generate
 from tests.support.harness import GPU
 
 SUMMARY = {"summary_budget": 64, "summary_local_window": 16, "summary_dense_below": 0}
@@ -20,6 +20,7 @@ SUMMARY = {"summary_budget": 64, "summary_local_window": 16, "summary_dense_belo
 def lines(caplog, monkeypatch):
     """vLLM's loggers keep to themselves."""
     monkeypatch.setattr(logging.getLogger("vllm.kvattn"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("vllm.kvattn"), "propagate", False)
     logs._fall_back.cache_clear()
     with caplog.at_level(logging.INFO, "vllm.kvattn"):
         yield lambda text: [record.getMessage() for record in caplog.records if text in record.getMessage()]
@@ -28,8 +29,8 @@ def lines(caplog, monkeypatch):
 
 def test_a_fallback_is_logged_once_and_savings_after_each_period(saved, monkeypatch, lines):
     """The model has a windowed layer and a full one, and float32 is not for the Hopper kernel."""
-    options = {"max_num_batched_tokens": 256, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}}
-    with engine(saved("gemma2").name_or_path, SUMMARY, **options) as llm:
+    eager = OPTIONS["compilation_config"] | {"cudagraph_mode": "NONE"}
+    with engine(saved("gemma2").name_or_path, SUMMARY, max_num_batched_tokens=256, compilation_config=eager) as llm:
         logs.savings.cache_clear()
         monkeypatch.setattr(savings, "time", SimpleNamespace(monotonic=lambda: 0.0))
         generate(llm, models.prompts(255), 2)  # a prompt of 255 keys, and a decode that reads 64 of 256

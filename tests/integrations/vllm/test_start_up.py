@@ -5,15 +5,19 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 import vllm
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from kvattn.integrations.vllm import backend, register
-from tests.integrations.vllm.harness import engine
+from kvattn.integrations.vllm import backend, register, settings
+from kvattn.integrations.vllm.layer import KvattnImpl
+from tests.integrations.vllm.harness import engine, save_with_tokenizer
 
 SUMMARY = {"summary_budget": 128}
-LOOKUP = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+LOOKUP = {"method": "ngram_gpu", "num_speculative_tokens": 16, "prompt_lookup_max": 2}
 OFFLOADING = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
@@ -63,7 +67,7 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
         ("llama", {"kvattn": {"summary_local_window": 32}}, "needs summary_budget"),
         ("llama", {"kvattn": {"summary_budget": 16}}, "budget"),
         ("llama", {"kvattn": {"provider": "cuda"}}, "provider must be one of"),
-        ("llama", {"kvattn": SUMMARY, "speculative_config": LOOKUP}, "speculative decoding"),
+        ("llama", {"kvattn": SUMMARY, "speculative_config": LOOKUP}, "more than 15 speculative tokens"),
         ("lfm2", {"kvattn": SUMMARY, "kv_transfer_config": OFFLOADING}, "both a KV connector and Mamba"),
         ("bloom", {"kvattn": SUMMARY}, "ALiBi"),
         ("mistral", {"kvattn": SUMMARY}, "without a sliding window"),
@@ -76,6 +80,46 @@ def test_an_untested_vllm_gets_a_warning(monkeypatch, recwarn):
 )
 def test_what_cannot_be_served_is_declined(saved, kind, options, message):
     with pytest.raises(ValueError, match=message), engine(saved(kind).name_or_path, **options):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"kv_cache_dtype": "fp8"}, "an encoder, which has no cache"), ({"kvattn": SUMMARY}, "needs a decoder layer")],
+)
+def test_options_that_cannot_apply_to_an_encoder_are_declined(tmp_path, options, message):
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 1, "intermediate_size": 32}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=16, **shape))
+    options = options | save_with_tokenizer(model, tmp_path) | {"runner": "pooling", "max_model_len": 32}
+    with pytest.raises(ValueError, match=message), engine(**options):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["encoder_only", "encoder_decoder"])
+def test_alibi_outside_a_decoder_is_declined(kind):
+    with set_current_vllm_config(VllmConfig()), pytest.raises(ValueError, match="ALiBi is for decoders"):
+        KvattnImpl(1, 32, 1.0, alibi_slopes=[0.5], attn_type=kind)
+
+
+def test_summary_decode_is_declined_under_batch_invariance(monkeypatch):
+    config = VllmConfig(additional_config={"kvattn": SUMMARY})
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
+        settings.read(config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kvattn", "message"),
+    [
+        ("gemma2", None, "a sliding window"),
+        ("bloom", None, "ALiBi, several KV heads"),
+        ("llama", SUMMARY, "summary decode"),
+    ],
+)
+def test_what_context_parallelism_cannot_serve_is_declined(saved, monkeypatch, kind, kvattn, message):
+    """One worker is told that it is the first of two."""
+    monkeypatch.setattr(parallel_state, "get_dcp_world_size_and_rank", lambda *_: (2, 0))
+    with pytest.raises(ValueError, match=f"parallelism cannot .*{message}"), engine(saved(kind).name_or_path, kvattn):
         pass
 
 

@@ -84,11 +84,12 @@ def test_a_prompts_last_chunk_of_one_token_is_dense(saved):
         assert_matches(model, generate(llm, models.prompts(3 * CHUNK + 1), 1))
 
 
-def test_pages_from_a_connector_get_their_summaries(saved, tmp_path):
+@pytest.mark.parametrize("name", ["ExampleConnector", pytest.param("OffloadingConnector", marks=pytest.mark.gpu)])
+def test_pages_from_a_connector_get_their_summaries(saved, tmp_path, name):
     """Each prompt is stored, and then loaded into pages that have held nothing."""
     model, prompts = saved("llama"), models.prompts(12 * 16 + 2, 150)
-    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    connector = {"kv_connector": name, "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path), "cpu_bytes_to_use": 16 << 20}
     options = {"kv_transfer_config": connector, "max_num_batched_tokens": 512, **DECODE_GRAPHS}
     with engine(model.name_or_path, SETTINGS, **options) as llm:
         computed = generate(llm, prompts, 6)
@@ -100,6 +101,18 @@ def test_pages_from_a_connector_get_their_summaries(saved, tmp_path):
         assert counter(llm, "external_prefix_cache_hits") == 12 * 16 + 9 * 16
     assert [chosen(result)[0] for result in loaded] == [chosen(result)[0] for result in computed]
     assert_as_from_a_fresh_cache(model, loaded)
+
+
+def test_drafts_leave_the_tokens_of_summary_decode_unchanged(saved):
+    """The drafter is the same model with dense attention, so some of its drafts are accepted and some are not."""
+    model = saved("llama", num_hidden_layers=1)
+    drafts = {"method": "draft_model", "model": model.name_or_path, "num_speculative_tokens": 3}
+    sizes = {"max_num_batched_tokens": 128, **DECODE_GRAPHS}
+    with engine(model.name_or_path, SETTINGS, speculative_config=drafts, **sizes) as llm:
+        assert [layer.impl.spec.summary is not None for layer in layers(llm)] == [True, False]
+        results = generate(llm, models.prompts(75, 105), 12)
+        assert counter(llm, "spec_decode_num_draft_tokens") > counter(llm, "spec_decode_num_accepted_tokens") > 3
+    assert_as_from_a_fresh_cache(model, results)
 
 
 def test_layers_of_unlike_heads_and_layers_that_share_a_cache(saved):
@@ -122,9 +135,10 @@ def convolve_one_token(x, conv_state, weight, bias, activation, conv_state_indic
 def test_a_hybrids_pages_keep_their_summaries_when_vllm_copies_them(saved, monkeypatch):
     """Its long state makes its pages long, and the second prompt's cached prefix ends inside one."""
     monkeypatch.setattr(causal_conv1d, "causal_conv1d_update_cpu", convolve_one_token)
-    model, (prefix, ending) = saved("lfm2", conv_L_cache=129), models.prompts(240, 20)
+    model = saved("lfm2", conv_L_cache=129, num_hidden_layers=4, layer_types=2 * ["conv", "full_attention"])
+    prefix, ending = models.prompts(240, 20)
     with engine(model.name_or_path, SETTINGS, prefix_match_unit=16, max_num_batched_tokens=512, **DECODE_GRAPHS) as llm:
         results = [generate(llm, [prompt], 6)[0] for prompt in (prefix, prefix + ending)]
         assert results[1].num_cached_tokens % llm.llm_engine.vllm_config.cache_config.block_size > 64
-        assert_matches(model, generate(llm, models.prompts(40, 3, seed=1)))  # within the budget
+        assert_matches(model, generate(llm, models.prompts(40, 3, seed=1), 4))  # within the budget
     assert_as_from_a_fresh_cache(model, results)
