@@ -3,7 +3,6 @@
 import dataclasses
 
 import torch
-from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_dcp_group
 from vllm.v1.attention.backend import (
@@ -18,7 +17,6 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 from kvattn import AttentionBackend, AttentionMetadata
 from kvattn.integrations.vllm import arrivals, images, logs, settings
 from kvattn.integrations.vllm.context_parallel import ShardPlanner
-from kvattn.integrations.vllm.invariance import InvariantPlanner
 from kvattn.integrations.vllm.layer import KvattnImpl
 from kvattn.integrations.vllm.steps import KvattnMetadata
 
@@ -45,15 +43,13 @@ class KvattnBuilder(AttentionMetadataBuilder):
         self._loaded = [each for each in loaded if each.impl.spec.summary and not each.kv_sharing_target_layer_name]
 
         max_kv_len = _max_kv_len(vllm_config, first.attn_type)
-        self._planner: ShardPlanner | InvariantPlanner | None = None  # for steps that are not attended as they come
+        self._shards: ShardPlanner | None = None
         if first.dcp_world_size > 1:
-            self._planner = ShardPlanner(kinds, vllm_config, max_kv_len, get_dcp_group())
-        elif first.spec.batch_invariant and not first.is_encoder:
-            self._planner = InvariantPlanner(kinds, vllm_config, max_kv_len)
+            self._shards = ShardPlanner(kinds, vllm_config, max_kv_len, get_dcp_group())
         else:
             tokens = scheduler.max_num_batched_tokens + self._max_requests * (vllm_config.num_lookahead_tokens + 1)
             self._plans = {backend: backend.static_plan(self._max_requests, tokens, max_kv_len) for backend in kinds}
-        self.supports_draft_decode_metadata_update = self._planner is None
+        self.supports_draft_decode_metadata_update = self._shards is None
         for backend, impls in kinds.items():
             _warm_up(backend, impls, spans=backend in self._with_spans)
 
@@ -61,7 +57,7 @@ class KvattnBuilder(AttentionMetadataBuilder):
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: PageFormat) -> AttentionCGSupport:
         """In these modes a prompt may launch other kernels than a graph has."""
         sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
-        if sharded or envs.VLLM_BATCH_INVARIANT or vllm_config.model_config.is_mm_prefix_lm:
+        if sharded or vllm_config.model_config.is_mm_prefix_lm:
             return AttentionCGSupport.UNIFORM_BATCH
         return AttentionCGSupport.ALWAYS
 
@@ -77,7 +73,7 @@ class KvattnBuilder(AttentionMetadataBuilder):
         step = common_attn_metadata
         if self._loaded:
             arrivals.summarise(step, self._loaded, self.kv_cache_spec.block_size)
-        return self._planner.plan(step) if self._planner else self._plan(step)
+        return self._shards.plan(step) if self._shards else self._plan(step)
 
     def update_draft_decode_metadata(self, metadata: KvattnMetadata) -> None:
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""

@@ -17,15 +17,16 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan, merge_states
 from kvattn.integrations.vllm import settings
-from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall, Tokens, cached_lens, most_decode_tokens
+from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall, cached_lens
 
 
 class ShardPlanner:
     """`backends` have the query heads of every rank in `group`."""
 
     def __init__(self, backends: Iterable[AttentionBackend], config: VllmConfig, max_kv_len: int, group: Any) -> None:
-        parallel, tokens = config.parallel_config, most_decode_tokens(config)
-        self._decode_len = max_decode_query_len(config)
+        parallel, self._decode_len = config.parallel_config, max_decode_query_len(config)
+        padded = config.compilation_config.max_cudagraph_capture_size or 0
+        tokens = max(config.scheduler_config.max_num_seqs * self._decode_len, padded)
         self._ranks = _Ranks(group, parallel.dcp_comm_backend == "a2a")
         self._held = functools.partial(
             get_dcp_local_seq_lens,
@@ -40,8 +41,7 @@ class ShardPlanner:
     def plan(self, step: CommonAttentionMetadata) -> KvattnMetadata:
         """A rank holds only some of the new tokens, so the causal rule does not count its keys."""
         if step.max_query_len <= self._decode_len:
-            tokens = Tokens.of(step)
-            own = tokens._replace(kv_lens=self._held(tokens.kv_lens)).metadata()
+            own = self._by_token(step)
             return _Decodes({each: each.plan(own, out=plan) for each, plan in self._plans.items()}, own, self._ranks)
 
         starts, longest = step.query_start_loc, step.max_query_len
@@ -58,6 +58,16 @@ class ShardPlanner:
         plans = {each: each.plan(cached) for each in self._plans} if cached_lens(step).any() else {}
         unpaged = {each: (backend, backend.plan(new)) for each, backend in self._unpaged.items()}
         return _Prompts(plans, cached, self._ranks, unpaged)
+
+    def _by_token(self, step: CommonAttentionMetadata) -> AttentionMetadata:
+        """Each token as a request of its own. A padding token has no keys."""
+        ends = step.query_start_loc[1:]
+        starts = torch.arange(step.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
+        request = torch.searchsorted(ends, starts[:-1], right=True).clamp_(max=step.num_reqs - 1)
+        later = ends[request] - starts[1:]  # the request's tokens after this one
+        seen = step.seq_lens[request] - later if step.causal else step.seq_lens[request]
+        held = self._held(seen.where(later >= 0, 0))
+        return AttentionMetadata(starts, held, step.block_table_tensor[request], max_query_len=1)
 
 
 @dataclass
@@ -100,7 +110,7 @@ class _Prompts(KvattnMetadata):
 
 def _for_new_tokens(gathered: AttentionBackend, ranks: int, provider: str) -> AttentionBackend:
     spec, device = gathered.spec, gathered.device
-    spec = dataclasses.replace(spec, num_q_heads=spec.num_q_heads // ranks, kv_dtype=None, kv_format=None)
+    spec = dataclasses.replace(spec, num_q_heads=spec.num_q_heads // ranks)
     backend = AttentionBackend.unbound(spec, page_size=gathered.page_size, device=device, provider=provider)
     backend.warm_up(return_lse=True, ragged=True)
     part = torch.zeros(2, 1, spec.num_q_heads, spec.value_dim, dtype=spec.dtype, device=device)

@@ -71,7 +71,7 @@ class KvattnImpl(AttentionImpl):
             window=sliding_window,
             soft_cap=logits_soft_cap or None,
             summary=summary if sliding_window is None and attn_type == AttentionType.DECODER else None,
-            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            step_invariant=bool(envs.VLLM_BATCH_INVARIANT),  # vLLM cuts a prompt wherever its batch has room
             share_prefixes=share_prefixes,
         )
         self.sinks, self.alibi_slopes = sinks, alibi_slopes
@@ -84,8 +84,6 @@ class KvattnImpl(AttentionImpl):
             raise ValueError("kvattn's ALiBi is for decoders: it would favour later keys, where an encoder's must not")
         if summary and alibi_slopes is not None:
             raise ValueError("kvattn's summary decode cannot be combined with ALiBi")
-        if self.spec.batch_invariant and config.model_config.is_mm_prefix_lm:
-            raise ValueError("under VLLM_BATCH_INVARIANT, kvattn cannot serve image tokens that attend both ways")
         if self.dcp_world_size > 1:
             self._check_shards(kv_sharing_target_layer_name is not None, config.model_config)
 

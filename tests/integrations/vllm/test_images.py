@@ -13,7 +13,7 @@ from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems,
 from tests.integrations import models
 from tests.integrations.vllm.harness import DECODE_GRAPHS, TOLERANCE, chosen, engine, greedy, save_with_tokenizer
 
-IMAGE = 299
+IMAGE, NEW = 299, 4
 # Text, and images at these offsets. The second prompt's first image would straddle two chunks.
 LAYOUTS = [(12, [1, 6]), (70, [34, 60]), (9, []), (23, [16])]
 
@@ -73,6 +73,10 @@ def request(tokens, offsets, images):
     )
 
 
+def best_tokens(model, ids, images, **types):
+    return model(ids, **(images if IMAGE in ids else {}), **types).logits[0, -NEW:].log_softmax(-1).max(-1)
+
+
 @pytest.mark.parametrize("make", [gemma3, gemma4])
 @torch.no_grad()
 def test_an_images_tokens_see_each_other(tmp_path, make):
@@ -88,7 +92,7 @@ def test_an_images_tokens_see_each_other(tmp_path, make):
         save_file({name.replace("tower.", "tower.vision_model."): x.clone() for name, x in weights.items()}, file)
     with engine(disable_chunked_mm_input=True, **options, **DECODE_GRAPHS) as llm:
         for index, given in enumerate(map(request, prompts, (at for _, at in LAYOUTS), images)):
-            llm.llm_engine.add_request(str(index), given, greedy(4))
+            llm.llm_engine.add_request(str(index), given, greedy(NEW))
         results = []
         while llm.llm_engine.has_unfinished_requests():
             results += [result for result in llm.llm_engine.step() if result.finished]
@@ -97,11 +101,9 @@ def test_an_images_tokens_see_each_other(tmp_path, make):
     for prompt, given, result in zip(prompts, images, results, strict=True):
         tokens, values = chosen(result)
         ids = torch.tensor([prompt + tokens[:-1]])
-
-        def best(spans, ids=ids, given=given if IMAGE in prompt else {}, start=len(prompt) - 1):
-            return model(ids, **given, **{types: spans.long()}).logits[0, start:].log_softmax(-1).max(-1)
-
-        assert tokens == best(ids == IMAGE).indices.tolist()
-        torch.testing.assert_close(values, best(ids == IMAGE).values, atol=TOLERANCE, rtol=0)
+        best = best_tokens(model, ids, given, **{types: (ids == IMAGE).long()})
+        assert tokens == best.indices.tolist()
+        torch.testing.assert_close(values, best.values, atol=TOLERANCE, rtol=0)
         if prompt is prompts[0]:
-            assert (values - best(ids < 0).values).abs().max() > 10 * TOLERANCE, "this should differ from causal"
+            causal = best_tokens(model, ids, given, **{types: torch.zeros_like(ids)})
+            assert (values - causal.values).abs().max() > 10 * TOLERANCE, "this should differ from causal attention"
