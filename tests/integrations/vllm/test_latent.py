@@ -95,8 +95,7 @@ def test_drafts_from_the_models_mtp_layer_are_verified(saved):
 
 
 def test_a_latent_target_takes_an_ordinary_drafter(saved):
-    # vLLM wants the pages of the two to be of one size.
-    model, drafter = save(saved, "deepseek_v3"), saved("llama", head_dim=80)
+    model, drafter = save(saved, "deepseek_v3"), saved("llama")
     with engine(model, also=["LlamaForCausalLM"], **drafts(method="draft_model", model=drafter.name_or_path)) as llm:
         assert impls(llm) == ["LatentImpl"] * 2 + ["KvattnImpl"] * 2
         assert_matches(model, generate(llm, PROMPTS[1:3], 4))
@@ -146,11 +145,11 @@ def test_a_latent_drafter_and_the_steps_that_graphs_replay(saved):
 
 
 def test_with_batch_invariance_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved, monkeypatch):
-    """vLLM's own invariant kernels would take minutes on a CPU, and outlast the test. So one layer is fed by hand."""
+    """vLLM's own invariant kernels would take minutes on a CPU, and outlast the test. So one layer is fed directly."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
     monkeypatch.setattr("vllm.model_executor.layers.layernorm.envs", SimpleNamespace(VLLM_BATCH_INVARIANT=False))
-    model, length = save(saved, "deepseek_v3"), 270  # more tokens than are planned at once
+    model, length = save(saved, "deepseek_v3"), 270
     with engine(model, max_num_batched_tokens=512, **DECODE_GRAPHS) as llm, torch.inference_mode():
         with counting("attend_ragged") as expanded:
             assert_matches(model, generate(llm, PROMPTS[1:3], 2))

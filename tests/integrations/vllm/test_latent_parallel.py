@@ -6,7 +6,7 @@ import torch
 from kvattn.integrations.vllm.latent.shards import Shard
 from tests.integrations import models
 from tests.integrations.vllm.harness import assert_matches, counter, engine, generate
-from tests.integrations.vllm.latent_models import CHUNK, add_mtp_layer, save
+from tests.integrations.vllm.latent_models import CHUNK, add_mtp_layer, paged_step, save
 from tests.support.harness import GPU
 
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
@@ -26,6 +26,15 @@ def test_a_shard_counts_and_places_the_tokens_that_are_dealt_to_it(ranks, run):
         assert shard.held(torch.arange(70)).tolist() == [sum(at < end for at in held) for end in range(70)]
         places = [held.index(at) if at in held else -1 for at in range(-1, 70)]
         assert shard.places(torch.arange(-1, 70)).tolist() == places
+
+
+@pytest.mark.parametrize(("rank", "seen"), [(0, [2, 3, 3, 1, 0]), (1, [2, 2, 3, 0, 0])])
+def test_each_draft_sees_its_ranks_share_of_the_keys_up_to_itself(rank, seen):
+    """Three drafts after three cached tokens, a request of one token, and a request and a row of padding."""
+    tokens = Shard(rank, 2, 1).by_token(paged_step([0, 3, 4, 4], [6, 1, 0], [[7], [8], [0]], rows=5))
+    assert tokens.query_start.tolist() == [0, 1, 2, 3, 4, 5]
+    assert tokens.kv_lens.tolist() == seen
+    assert tokens.block_table[:4].tolist() == [[7], [7], [7], [8]]
 
 
 @pytest.mark.skipif(GPU and torch.cuda.device_count() < 2, reason="needs two GPUs, or none")

@@ -1,6 +1,5 @@
 """vLLM's own builders cut a step into absorbed and expanded requests. These add kvattn's plan for the first."""
 
-import logging
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -27,13 +26,9 @@ from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionBackend
-from kvattn.integrations.savings import Savings
-from kvattn.integrations.vllm.invariance import InvariantPlanner
+from kvattn.integrations.vllm import logs
 from kvattn.integrations.vllm.latent.layer import LatentImpl
-from kvattn.integrations.vllm.latent.planner import AbsorbedPlanner
-from kvattn.integrations.vllm.steps import KvattnMetadata
-
-_log = logging.getLogger("vllm.kvattn")
+from kvattn.integrations.vllm.latent.planner import Absorbed, AbsorbedPlanner
 
 # At DeepSeek's sizes, expanding a long context takes more arithmetic than absorbing up to 170 new tokens.
 # This stays well short of that, since the absorbed rows are too wide for the fastest prefill kernel.
@@ -42,14 +37,12 @@ _LONGEST_ABSORBED = 64
 
 @dataclass
 class LatentMetadata(MLACommonMetadata):
-    absorbed: KvattnMetadata | None = None
-    absorbed_step: CommonAttentionMetadata | None = None
+    absorbed: Absorbed | None = None
 
 
 @dataclass(kw_only=True)
 class SparseMetadata(SparseMLACommonMetadata):
-    absorbed: KvattnMetadata | None = None
-    absorbed_step: CommonAttentionMetadata | None = None
+    absorbed: Absorbed | None = None
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -68,18 +61,12 @@ class _Builder(AttentionMetadataBuilder):
         impls = [vllm_config.compilation_config.static_forward_context[name].impl for name in layer_names]
         backends = [impl.backend(kv_cache_spec.block_size, device) for impl in impls]
         kinds, first = dict.fromkeys(backends), impls[0]
-        max_kv_len = vllm_config.model_config.max_model_len + vllm_config.num_lookahead_tokens + 1
-        self._planner = (
-            InvariantPlanner(kinds, vllm_config, max_kv_len)
-            if first.spec.batch_invariant
-            else AbsorbedPlanner(kinds, vllm_config, max_kv_len, first.shard, first.is_sparse)
-        )
-        # A plan does not know how few keys will be picked.
-        self._savings = None if first.is_sparse or first.spec.batch_invariant else Savings(_log)
+        self._planner = AbsorbedPlanner(kinds, vllm_config, first.shard, first.is_sparse)
+        self._savings = None if first.is_sparse else logs.savings(False)  # a plan does not know of the picks
         self.reorder_batch_threshold = max(self._longest_absorbed(), max_decode_query_len(vllm_config))
         for backend in kinds:
             _warm_up(backend, first)
-            _log.info("kvattn serves %d layers of %s\n%s", backends.count(backend), backend.spec, backend.explain())
+            logs.announce(backend, backends.count(backend))
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: PageFormat) -> int:
@@ -93,14 +80,14 @@ class _Builder(AttentionMetadataBuilder):
         if self._expands(metadata):
             step = step.unpadded(metadata.num_decode_tokens, metadata.num_decodes)
         if step.num_reqs:
-            metadata.absorbed, metadata.absorbed_step = self._planner.plan(step), step
+            metadata.absorbed = self._planner.plan(step)
             if self._savings:
                 self._savings.add(next(iter(metadata.absorbed.plans.values())))
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
-        metadata.absorbed = self._planner.plan(metadata.absorbed_step)
+        metadata.absorbed = self._planner.plan(metadata.absorbed.step)
 
     def _longest_absorbed(self) -> int:
         if envs.VLLM_BATCH_INVARIANT:  # vLLM cuts an expanded context where its neighbours leave room

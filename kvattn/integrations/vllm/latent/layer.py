@@ -14,7 +14,6 @@ from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import pages, settings
 from kvattn.integrations.vllm.latent import prefill
 from kvattn.integrations.vllm.latent.shards import Shard
-from kvattn.integrations.vllm.steps import LayerCall
 
 Tensor = torch.Tensor
 PACKED = "fp8_ds_mla"
@@ -62,7 +61,7 @@ class LatentImpl(MLACommonImpl):
             kv_dtype=None if packed or self.kv_cache_dtype == "auto" else pages.dtype_of(self.kv_cache_dtype),
             kv_format=PACKED if packed else None,
             scale=self.scale,
-            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            step_invariant=bool(envs.VLLM_BATCH_INVARIANT),
             share_prefixes=user.share_prefixes,
         )
         self._provider, self._config = user.provider, config
@@ -80,7 +79,7 @@ class LatentImpl(MLACommonImpl):
 
     def reserve_workspace(self) -> None:
         """vLLM measures memory without running attention, and allows only for expanded prompts."""
-        if self.is_sparse or self.spec.batch_invariant:
+        if self.is_sparse or self.spec.step_invariant:
             tokens, heads = self._config.scheduler_config.max_num_batched_tokens, self.num_heads * self.dcp_world_size
             width = self.head_size + self.kv_lora_rank  # an absorbed query, and its output
             torch.empty(tokens, heads, width, dtype=self.spec.dtype, device=self._config.device_config.device)
@@ -104,11 +103,6 @@ class LatentImpl(MLACommonImpl):
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         _, backend, cache = self._bind(kv_c_and_k_pe_cache, layer._k_scale)
-        if self.spec.batch_invariant:  # the step is attended a few rows at a time
-            q = torch.cat(q, -1) if isinstance(q, tuple) else q
-            out = q.new_empty(*q.shape[:2], self.kv_lora_rank)
-            attn_metadata.absorbed.attend(LayerCall(backend, cache, q, q[:0], q[:0], out, None, None))
-            return out, None
         plan = attn_metadata.absorbed.plans[backend]
         picked = self._picked(len(q[0] if isinstance(q, tuple) else q))
         if self.dcp_world_size > 1:

@@ -1,40 +1,37 @@
 """Plans a step's absorbed requests, once for all the layers that share a block table."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
-from kvattn import AttentionBackend, AttentionMetadata
+from kvattn import AttentionBackend, AttentionMetadata, Plan
 from kvattn.integrations.vllm.latent.shards import Shard
-from kvattn.integrations.vllm.steps import KvattnMetadata, Tokens, most_decode_tokens
+
+
+class Absorbed(NamedTuple):
+    plans: dict[AttentionBackend, Plan]  # one for each kind of layer
+    step: CommonAttentionMetadata
 
 
 class AbsorbedPlanner:
-    def __init__(
-        self, backends: Iterable[AttentionBackend], config: VllmConfig, max_kv_len: int, shard: Shard, picks: bool
-    ) -> None:
-        self._shard, self._speculation, self._decode_len = (
-            shard,
-            config.speculative_config,
-            max_decode_query_len(config),
-        )
+    def __init__(self, backends: Iterable[AttentionBackend], config: VllmConfig, shard: Shard, picks: bool) -> None:
+        self._shard, self._speculation = shard, config.speculative_config
+        self._decode_len, requests = max_decode_query_len(config), config.scheduler_config.max_num_seqs
         # A rank holds only some of the new tokens, so the causal rule does not count its keys. Picks need no rule.
         self._by_token = shard.ranks > 1 and not picks
-        tokens = most_decode_tokens(config)
-        limits = tokens if self._by_token else config.scheduler_config.max_num_seqs, tokens, max_kv_len
+        tokens = max(requests * self._decode_len, config.compilation_config.max_cudagraph_capture_size or 0)
+        max_kv_len = config.model_config.max_model_len + config.num_lookahead_tokens + 1
+        limits = tokens if self._by_token else requests, tokens, max_kv_len
         self._plans = {each: each.static_plan(*limits, max_query_len=self._decode_len) for each in backends}
 
-    def plan(self, step: CommonAttentionMetadata) -> KvattnMetadata:
+    def plan(self, step: CommonAttentionMetadata) -> Absorbed:
         """vLLM does not say which steps replay a graph, so every step that might takes the static plans."""
         static = self._by_token or step.max_query_len <= self._decode_len
-        metadata = self._tokens(step) if self._by_token else self._requests(step, static)
+        metadata = self._shard.by_token(step) if self._by_token else self._requests(step, static)
         plans = {each: each.plan(metadata, out=plan if static else None) for each, plan in self._plans.items()}
-        return KvattnMetadata(plans, metadata)
-
-    def _tokens(self, step: CommonAttentionMetadata) -> AttentionMetadata:
-        tokens = Tokens.of(step)
-        return tokens._replace(kv_lens=self._shard.held(tokens.kv_lens)).metadata()
+        return Absorbed(plans, step)
 
     def _requests(self, step: CommonAttentionMetadata, static: bool) -> AttentionMetadata:
         # `max_query_len` covers the expanded prompts too, which would cost the decodes beside them a prefill launch.

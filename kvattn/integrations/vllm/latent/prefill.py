@@ -58,7 +58,7 @@ class ExpandedPrefill(MLAPrefillBackend):
             config.model_config.dtype,
             value_dim=self.v_head_dim,
             scale=self.scale,
-            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            step_invariant=bool(envs.VLLM_BATCH_INVARIANT),
         )
         copy: ExpandedPrefill = super().clone()
         copy._backend = _warm_backend(spec, config.device_config.device, settings.read(config).provider)
