@@ -14,8 +14,6 @@ from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import formats, pages, settings
 from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall
 
-_ANY_PAGE_SIZE = 16
-
 
 class _Binding(NamedTuple):
     kv_cache: torch.Tensor
@@ -89,8 +87,9 @@ class KvattnImpl(AttentionImpl):
 
     def backend(self, value_dim: int, page_size: int, device: torch.device) -> AttentionBackend:
         """vLLM settles these after it has built the model."""
-        page_size = _ANY_PAGE_SIZE if self.is_encoder else page_size
-        return _backend(dataclasses.replace(self.spec, value_dim=value_dim), page_size, device, self._provider)
+        spec = dataclasses.replace(self.spec, value_dim=value_dim)
+        self._latest_backend = _backend(spec, page_size, device, self._provider)  # an encoder has no cache to ask
+        return self._latest_backend
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return bool(quant_key == kFp8StaticTensorSym)
@@ -122,7 +121,7 @@ class KvattnImpl(AttentionImpl):
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()
         if self.is_encoder:
-            backend, cache = self.backend(layer.head_size_v, _ANY_PAGE_SIZE, query.device), None
+            backend, cache = self._latest_backend, None
         else:
             _, backend, cache = self._bind(layer, kv_cache)
         if self.alibi_slopes is not None and self._slopes is None:  # made once, since graphs keep its address

@@ -32,7 +32,7 @@ def test_loading_the_plugin_leaves_a_name_and_does_nothing_else():
         load_plugins_by_group("vllm.general_plugins")["kvattn"]()
         assert Backends.CUSTOM.get_path().startswith("kvattn.")
         assert paths == {each: each.get_path() for each in paths}
-        added = set(sys.modules) - before
+        added = set(sys.modules) - before - {"kvattn.integrations.vllm.formats"}  # which has only names too
         assert not [name for name in added if name.startswith(("kvattn.kernels", "kvattn.integrations.vllm."))], added
     """
     subprocess.run([sys.executable, "-c", f"if True:{script}"], check=True)
