@@ -160,14 +160,14 @@ class AttentionBackend(Handled):
     def forward(
         self, layer: int, q: Heads, k: Heads, v: Tensor | None, plan: Plan, *, return_lse: Literal[False] = False,
         sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
-        cache: PagedKVCache | None = None, picked: Matrix | None = None,
+        cache: PagedKVCache | None = None, picked: Matrix | None = None, out_scale: Tensor | None = None,
     ) -> Tensor: ...  # fmt: skip
 
     @overload
     def forward(
         self, layer: int, q: Heads, k: Heads, v: Tensor | None, plan: Plan, *, return_lse: Literal[True],
         sinks: Tensor | None = None, alibi_slopes: Tensor | None = None, out: Tensor | None = None,
-        cache: PagedKVCache | None = None, picked: Matrix | None = None,
+        cache: PagedKVCache | None = None, picked: Matrix | None = None, out_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
     def forward(
@@ -181,6 +181,7 @@ class AttentionBackend(Handled):
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         out: Tensor | None = None,
+        out_scale: Tensor | None = None,
         return_lse: bool = False,
         cache: PagedKVCache | None = None,
         picked: Matrix | None = None,
@@ -191,24 +192,29 @@ class AttentionBackend(Handled):
 
         `sinks` and `alibi_slopes` are `[q_heads]`, in any float dtype. `picked` is integers `[tokens, count]`: each
         token attends to just those positions of its request that are listed and that it may see. -1 lists none.
+        With `out_scale`, one float32 on the device, the output is divided by that and is e4m3, saturating.
 
         Returns the output, or `(output, lse)` with the natural log of each row's softmax denominator.
         """
         cache = self._cache_for(cache)
-        return self._run(Arguments(layer, q, (k, v), plan, cache, sinks, alibi_slopes, out, return_lse, picked=picked))
+        return self._run(
+            Arguments(
+                layer, q, (k, v), plan, cache, sinks, alibi_slopes, out, return_lse, None, False, picked, out_scale
+            )
+        )
 
     @overload
     def attend(
         self, layer: int, q: Heads, plan: Plan, *, return_lse: Literal[False] = False, sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
-        picked: Matrix | None = None,
+        picked: Matrix | None = None, out_scale: Tensor | None = None,
     ) -> Tensor: ...  # fmt: skip
 
     @overload
     def attend(
         self, layer: int, q: Heads, plan: Plan, *, return_lse: Literal[True], sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None, out: Tensor | None = None, cache: PagedKVCache | None = None,
-        picked: Matrix | None = None,
+        picked: Matrix | None = None, out_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
     def attend(
@@ -220,13 +226,16 @@ class AttentionBackend(Handled):
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         out: Tensor | None = None,
+        out_scale: Tensor | None = None,
         return_lse: bool = False,
         cache: PagedKVCache | None = None,
         picked: Matrix | None = None,
     ) -> Result:
         """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
         cache = self._cache_for(cache)
-        return self._run(Arguments(layer, q, None, plan, cache, sinks, alibi_slopes, out, return_lse, picked=picked))
+        return self._run(
+            Arguments(layer, q, None, plan, cache, sinks, alibi_slopes, out, return_lse, None, False, picked, out_scale)
+        )
 
     def attend_ragged(
         self,
@@ -238,13 +247,14 @@ class AttentionBackend(Handled):
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         out: Tensor | None = None,
+        out_scale: Tensor | None = None,
         return_lse: bool = False,
     ) -> Any:
         """`forward` for a step with no block table. `k` and `v` hold every request's `kv_lens` rows, end to end.
 
         Nothing is stored, so `kv_dtype`, `kv_format` and `summary` do not apply.
         """
-        given = Ragged(q, k, v, plan, sinks, alibi_slopes, out, return_lse)
+        given = Ragged(q, k, v, plan, sinks, alibi_slopes, out, return_lse, out_scale)
         return compiled.attend_ragged(self, given) if torch.compiler.is_compiling() else self._run_ragged(given)
 
     def summary_decode(
@@ -257,6 +267,7 @@ class AttentionBackend(Handled):
         return_selection: bool = False,
         sinks: Tensor | None = None,
         out: Tensor | None = None,
+        out_scale: Tensor | None = None,
         return_lse: bool = False,
         cache: PagedKVCache | None = None,
     ) -> Any:
@@ -276,7 +287,9 @@ class AttentionBackend(Handled):
             raise ValueError("return_selection needs summaries to be read, and with selected none are: pass only one")
         cache = self._cache_for(cache)
         return self._run(
-            Arguments(layer, q, None, plan, cache, sinks, None, out, return_lse, selected, return_selection)
+            Arguments(
+                layer, q, None, plan, cache, sinks, None, out, return_lse, selected, return_selection, None, out_scale
+            )
         )
 
     def refresh_summaries(self, layer: int, pages: Vector, *, cache: PagedKVCache | None = None) -> None:
@@ -331,6 +344,7 @@ class AttentionBackend(Handled):
         sinks: bool = False,
         alibi_slopes: bool = False,
         return_lse: bool = False,
+        out_scale: bool = False,
         mask: bool = False,
         parents: bool = False,
         spans: bool = False,
@@ -345,7 +359,7 @@ class AttentionBackend(Handled):
         No page is touched. An unbound backend that is not shown a `cache` compiles for every layout.
         """
         like = self._cache if cache is None else self._cache_for(cache)
-        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
+        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "return_lse": return_lse, "out_scale": out_scale}
         calls = {"picked": picked, "ragged": ragged, "selection": selection}
         warm_up.run(self, like, calls, mask=mask, parents=parents, spans=spans, **options)
 

@@ -142,7 +142,7 @@ def compile_for(target, public=False):
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve_summaries(replace(llama, summary=SummaryDecode(4096, max_drafts=3)), 16)
             serve(llama, (100,), provider="hopper")
-            serve(replace(llama, chunk=50), (1, 100), spans=True, provider="hopper")
+            serve(replace(llama, chunk=50), (1, 100), spans=True, out_scale=torch.ones(1), provider="hopper")
             serve(AttentionSpec(7, 1, 192, torch.bfloat16, value_dim=128), (1, 100), provider="hopper")
             crowded = AttentionSpec(8, 2, 256, torch.bfloat16, kv_dtype=torch.float8_e4m3fn, soft_cap=30.0)
             serve(crowded, (100,), tree=True, alibi_slopes=per_head, provider="hopper")

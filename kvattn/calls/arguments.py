@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kvattn.cache.paged import PagedKVCache
@@ -25,6 +26,7 @@ class Arguments(NamedTuple):
     selected: Any = None
     return_selection: bool = False
     picked: Any = None
+    out_scale: Tensor | None = None
 
 
 class Ragged(NamedTuple):
@@ -38,3 +40,8 @@ class Ragged(NamedTuple):
     slopes: Tensor | None
     out: Tensor | None
     return_lse: bool
+    out_scale: Tensor | None
+
+
+def out_dtype(dtype: torch.dtype, out_scale: Tensor | None) -> torch.dtype:
+    return dtype if out_scale is None else torch.float8_e4m3fn

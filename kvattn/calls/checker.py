@@ -9,7 +9,7 @@ from kvattn.cache import aliasing, paged
 from kvattn.cache.layer import Layer
 from kvattn.cache.paged import PagedKVCache
 from kvattn.calls import lists
-from kvattn.calls.arguments import Arguments, Ragged
+from kvattn.calls.arguments import Arguments, Ragged, out_dtype
 from kvattn.common import checks, overlap
 from kvattn.common.slabs import Heads
 from kvattn.planning.arrays import Array
@@ -66,16 +66,20 @@ class Checker:
     def _call(self, given: Arguments | Ragged, step: Step, stored: Layer, tokens: int, needs_lse: bool) -> Call[Any]:
         spec, q, out, lse = self._spec, given.q, given.out, None
         like = q if isinstance(q, Tensor) else q[0]
+        if (scale := given.out_scale) is not None:
+            checks.instance("out_scale", scale, Tensor)
+            checks.tensor("out_scale", scale, [1] * scale.ndim, (torch.float32,), self._device)
+        dtype = out_dtype(spec.dtype, scale)
         if out is None:
-            out = like.new_empty(tokens, spec.num_q_heads, spec.value_dim)
+            out = like.new_empty(tokens, spec.num_q_heads, spec.value_dim, dtype=dtype)
         else:
-            self._out(out, (q,) if like is q else q, stored)
+            self._out(out, dtype, (q,) if like is q else q, stored)
         checks.instance("return_lse", given.return_lse, bool)
         if given.return_lse or needs_lse:
             lse = like.new_empty(tokens, spec.num_q_heads, dtype=torch.float32)
         sinks = None if given.sinks is None else self._per_head("sinks", given.sinks, checks.FLOATS)
         slopes = None if given.slopes is None else self._slopes(given.slopes)
-        return Call(step, given.plan._work, stored, self._scale, q, out, lse, sinks, slopes)
+        return Call(step, given.plan._work, stored, self._scale, q, out, lse, sinks, slopes, out_scale=scale)
 
     def cache(self, cache: PagedKVCache) -> None:
         """An engine's caches are alike, so the last one that fitted answers for any other of its form."""
@@ -116,9 +120,9 @@ class Checker:
         tail = spec.head_dim - spec.value_dim
         return checks.token_rows(f"{name}[1]", heads[1], tokens, count, tail, spec.dtype, self._device)
 
-    def _out(self, out: Tensor, queries: Any, stored: Layer) -> None:
+    def _out(self, out: Tensor, dtype: torch.dtype, queries: Any, stored: Layer) -> None:
         spec, q = self._spec, queries[0]
-        checks.token_rows("out", out, q.shape[0], spec.num_q_heads, spec.value_dim, spec.dtype, self._device)
+        checks.token_rows("out", out, q.shape[0], spec.num_q_heads, spec.value_dim, dtype, self._device)
         checks.writable("out", out)
         storage = out.untyped_storage()  # every layer's call comes here, so only a likely overlap is looked into
         for read in (*queries, stored.keys, stored.values):

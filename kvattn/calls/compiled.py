@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvattn.calls.arguments import Arguments, Ragged
+from kvattn.calls.arguments import Arguments, Ragged, out_dtype
 from kvattn.common import checks
 from kvattn.common.handles import Handled, resolve
 from kvattn.common.slabs import Heads
@@ -29,13 +29,14 @@ def _attend(
     slopes: Tensor | None,
     selected: Tensor | None,
     picked: Tensor | None,
+    out_scale: Tensor | None,
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
     kv = (_heads(k), v) if k else None
     checked = resolve(backend)._cache_for(resolve(cache))  # tracing could not check it
     given = Arguments(
-        layer, _heads(q), kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected, False, picked
+        layer, _heads(q), kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected, False, picked, out_scale
     )
     result = resolve(backend)._run(given)
     return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
@@ -50,10 +51,11 @@ def _attend_ragged(
     v: Tensor,
     sinks: Tensor | None,
     slopes: Tensor | None,
+    out_scale: Tensor | None,
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
-    result = resolve(backend)._run_ragged(Ragged(q, k, v, resolve(plan), sinks, slopes, out, return_lse))
+    result = resolve(backend)._run_ragged(Ragged(q, k, v, resolve(plan), sinks, slopes, out, return_lse, out_scale))
     return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
 
 
@@ -87,19 +89,21 @@ def attend(backend: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
     q, (k, v), out = _listed("q", given.q), given.kv or (None, None), given.out
     lists = [None if ids is None else torch.as_tensor(ids) for ids in (given.selected, given.picked)]
     if out is None:
-        out = q[0].new_empty(*q[0].shape[:2], backend.spec.value_dim)
+        out = q[0].new_empty(
+            *q[0].shape[:2], backend.spec.value_dim, dtype=out_dtype(backend.spec.dtype, given.out_scale)
+        )
     inputs = q, _listed("k", k) if given.kv else [], *_detached(v, given.sinks, given.slopes)
     handles = backend._handle, given.cache._handle, given.plan._handle
-    lse = _attend(*handles, given.layer, *inputs, *lists, out, given.return_lse)
+    lse = _attend(*handles, given.layer, *inputs, *lists, given.out_scale, out, given.return_lse)
     return (out, lse) if given.return_lse else out
 
 
 def attend_ragged(backend: Any, given: Ragged) -> Tensor | tuple[Tensor, Tensor]:
     q, out = given.q, given.out
     if out is None:
-        out = q.new_empty(*q.shape[:2], backend.spec.value_dim)
+        out = q.new_empty(*q.shape[:2], backend.spec.value_dim, dtype=out_dtype(backend.spec.dtype, given.out_scale))
     inputs = _detached(q, given.k, given.v, given.sinks, given.slopes)
-    lse = _attend_ragged(backend._handle, given.plan._handle, *inputs, out, given.return_lse)
+    lse = _attend_ragged(backend._handle, given.plan._handle, *inputs, given.out_scale, out, given.return_lse)
     return (out, lse) if given.return_lse else out
 
 

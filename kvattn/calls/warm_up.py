@@ -77,6 +77,7 @@ def _combinations(backend: Any, tokens: int, options: dict[str, bool]) -> Iterat
             sight: Keywords = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if use["mask"] else {}
             sight |= {"parents": [-1] * tokens, "causal": True} if use["parents"] else {}
             call: Keywords = {name: per_head for name in ("sinks", "alibi_slopes") if use[name]}
+            call |= {"out_scale": torch.ones(1, dtype=torch.float32, device=backend.device)} if use["out_scale"] else {}
             yield sight, call | {"return_lse": use["return_lse"]}, int(use["spans"])
 
 

@@ -20,7 +20,11 @@ class Savings:
         self._log, self._period, self._due = log, period, time.monotonic() + period
         self._totals: torch.Tensor | None = None
         self._arriving: tuple[torch.Tensor, Any] | None = None  # and the event that says when they have
-        self.wants_missed = False  # until one call of the period has been sampled
+        self._sparse = self._sampled = False  # so far in this period
+
+    @property
+    def wants_missed(self) -> bool:
+        return self._sparse and not self._sampled
 
     @torch.inference_mode()
     def add(self, plan: Plan) -> None:
@@ -29,7 +33,8 @@ class Savings:
         if not self._log.isEnabledFor(logging.INFO) or capturing(device):
             return
         if self._totals is None:
-            self._totals, self.wants_missed = torch.zeros(_WORDS, dtype=torch.float64, device=device), sparse
+            self._totals = torch.zeros(_WORDS, dtype=torch.float64, device=device)
+        self._sparse |= sparse
         self._totals[_SPARSE if sparse else _SHARED].add_(plan._counts())
         if self._arriving is None and time.monotonic() >= self._due:
             self._send(self._totals)
@@ -43,9 +48,10 @@ class Savings:
         """Sample `summary_decode`'s estimate. A dense row has 0 there, and is not counted."""
         if self._totals is not None and not capturing(missed.device):
             self._totals[_MISSED:].add_(torch.stack([missed.nansum(), (missed > 0).sum()]))
-            self.wants_missed = False
+            self._sampled = True
 
     def _send(self, totals: torch.Tensor) -> None:
+        self._sparse = self._sampled = False
         copy, event = totals.to("cpu", non_blocking=True), None
         if totals.is_cuda:
             event = torch.cuda.current_stream(totals.device).record_event()

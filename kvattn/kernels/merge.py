@@ -11,7 +11,7 @@ from kvattn.kernels.runtime.views import Result, row_starts, store_rows
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, header, read_live, read_rule, read_token
 from kvattn.kernels.tiles import softmax
-from kvattn.kernels.tiles.attention import store_result
+from kvattn.kernels.tiles.attention import as_output, store_result
 from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row
 from kvattn.kernels.tiles.softmax import NEVER
 from kvattn.kernels.tiles.visibility import PLAIN
@@ -109,6 +109,11 @@ def _fill(result: Result, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, FAI
     for first in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         row = first + tl.arange(0, _FILL_ROWS).to(tl.int64)
         values = tl.full([_FILL_ROWS, V.value_width], float("nan") if FAILED else 0.0, tl.float32)
-        store_rows(row_starts(result.out, row // V.q_heads, row % V.q_heads), row < end, values, V.value_dim)
+        store_rows(
+            row_starts(result.out, row // V.q_heads, row % V.q_heads),
+            row < end,
+            as_output(values, result, V),
+            V.value_dim,
+        )
         if result.lse is not None:
             tl.store(result.lse + row, float("nan") if FAILED else NEVER, row < end)

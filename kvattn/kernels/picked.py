@@ -117,6 +117,6 @@ def _fill(
     result: Result, token: tl.tensor, head: tl.tensor, live: tl.tensor, failed: tl.tensor, V: tl.constexpr
 ) -> None:
     values = tl.full([head.shape[0], V.value_width], tl.where(failed, float("nan"), 0.0), tl.float32)
-    store_rows(row_starts(result.out, token, head), live, values, V.value_dim)
+    store_rows(row_starts(result.out, token, head), live, attention.as_output(values, result, V), V.value_dim)
     if result.lse is not None:
         tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, tl.where(failed, float("nan"), NEVER), live)

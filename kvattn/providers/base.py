@@ -41,6 +41,7 @@ class Call(Generic[Work]):
     selected: torch.Tensor | None = None  # int32 [requests, 1 or kv_heads, count]
     report: Selection | None = None
     picked: torch.Tensor | None = None  # int32 [at least tokens, count], never with those two
+    out_scale: torch.Tensor | None = None  # float32, one value: `out` is then e4m3, and holds the result over this
 
 
 class Provider(ABC, Generic[Work]):

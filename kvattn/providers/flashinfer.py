@@ -115,8 +115,8 @@ class FlashInferProvider(Provider[FlashInferWork]):
     def check(self, call: Call[FlashInferWork]) -> None:
         layer = call.layer
         self._refuse_capture()
-        if call.picked is not None:
-            _refuse("it takes no picked keys")
+        if call.picked is not None or call.out_scale is not None:
+            _refuse("it takes no picked keys, and no out_scale")
         if call.slopes is not None:
             _refuse("FlashInfer's ALiBi takes no slopes but its own")
         if not layer.aligned or layer.keys.stride() != layer.values.stride() or max(layer.keys.stride()) >= 2**31:

@@ -23,6 +23,7 @@ from tests.support.harness import (
     FP32,
     GPU,
     HOPPER,
+    assert_rounded_to_fp8,
     make_batch,
     make_spec,
     needs_triton,
@@ -58,6 +59,7 @@ FEATURES = {
     "Spans": {"call": "spans"},
     "Soft cap": {"soft_cap": 2.0},
     "Sinks": {"call": "sinks"},
+    "fp8 output": {"call": "out_scale"},
     "LSE": {"call": "return_lse"},
     "ALiBi": {"call": "alibi_slopes"},
     "Tree mask": {"call": "mask"},
@@ -114,6 +116,9 @@ def serve(provider, page_size=16, skip=0, call=None, **options):
     sight = {call: getattr(batch, f"random_{call}")()} if call in ("mask", "parents", "spans") else {}
     per_call = {call: per_head(spec)[1]} if call in ("sinks", "alibi_slopes") else {}
     plan = backend.plan(batch.metadata(**sight))
+    if call == "out_scale":
+        out = backend.attend(0, batch.q, plan, out_scale=torch.full((1,), 0.01, device=DEVICE))
+        return backend, lambda: assert_rounded_to_fp8(out, batch.expected()[0] / 0.01)
     result = backend.attend(0, batch.q, plan, return_lse=call == "return_lse", **per_call)
     return backend, lambda: batch.check(result, **sight, **per_call)
 

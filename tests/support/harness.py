@@ -87,6 +87,14 @@ def assert_close(got, want, dtype):
         assert (error.norm(dim=-1) <= 4 * tolerance * (want.norm(dim=-1) + floor)).all()
 
 
+def assert_rounded_to_fp8(got, want):
+    """Within half a step of e4m3, and the error of 16-bit attention."""
+    want = want.clamp(-448, 448)
+    assert got.dtype == E4M3
+    slack = 4 * TOLERANCE[BF16] * want.abs().amax(-1, keepdim=True) + 2**-10
+    assert ((got.double() - want).abs() <= want.abs() / 16 + slack).all()
+
+
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
     assert torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))

@@ -51,7 +51,12 @@ class KvattnBuilder(AttentionMetadataBuilder):
             self._plans = {backend: backend.static_plan(self._max_requests, tokens, max_kv_len) for backend in kinds}
         self.supports_draft_decode_metadata_update = self._shards is None
         for backend, impls in kinds.items():
-            _warm_up(backend, impls, spans=backend in self._with_spans)
+            _warm_up(
+                backend,
+                impls,
+                backend in self._with_spans,
+                bool(vllm_config.compilation_config.pass_config.fuse_attn_quant),
+            )
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: PageFormat) -> AttentionCGSupport:
@@ -99,9 +104,9 @@ class KvattnBuilder(AttentionMetadataBuilder):
             own = dataclasses.replace(metadata, spans=spans) if spans and backend in self._with_spans else metadata
             plans[backend] = backend.plan(own, out=plan if static else None)
             if not self._is_encoder:
-                logs.savings(backend.spec.summary is not None).add(plans[backend])
+                logs.savings().add(plans[backend])
         # A graph has no report of the mass missed, and a step of prompts alone misses none.
-        sampler = logs.savings(True)
+        sampler = logs.savings()
         sampled = self._summarises and sampler.wants_missed and not static and not _prefilling(step).all()
         return KvattnMetadata(plans, metadata, sampler=sampler if sampled else None)
 
@@ -160,7 +165,7 @@ def _prefilling(step: CommonAttentionMetadata) -> torch.Tensor:
     return torch.nn.functional.pad(flags, (0, step.num_reqs - len(flags)))  # for a graph's padding requests
 
 
-def _warm_up(backend: AttentionBackend, impls: list[KvattnImpl], spans: bool = False) -> None:
+def _warm_up(backend: AttentionBackend, impls: list[KvattnImpl], spans: bool, out_scale: bool) -> None:
     """Compile now, so that no request waits for it. vLLM's cache does not exist yet, so one page stands in."""
     spec = backend.spec
     stand_in = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=backend.page_size, device=backend.device)
@@ -168,6 +173,7 @@ def _warm_up(backend: AttentionBackend, impls: list[KvattnImpl], spans: bool = F
         sinks=any(impl.sinks is not None for impl in impls),
         alibi_slopes=any(impl.alibi_slopes is not None for impl in impls),
         return_lse=impls[0].dcp_world_size > 1,
+        out_scale=out_scale,
         spans=spans,
         ragged=impls[0].is_encoder,
         selection=spec.summary is not None,

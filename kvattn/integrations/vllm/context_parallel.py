@@ -4,7 +4,6 @@ Each rank attends to its own keys for all of their query heads, and vLLM's colle
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
-from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan, merge_states
 from kvattn.integrations.vllm import settings
+from kvattn.integrations.vllm.shards import Shard
 from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall, cached_lens
 
 
@@ -28,12 +27,7 @@ class ShardPlanner:
         padded = config.compilation_config.max_cudagraph_capture_size or 0
         tokens = max(config.scheduler_config.max_num_seqs * self._decode_len, padded)
         self._ranks = _Ranks(group, parallel.dcp_comm_backend == "a2a")
-        self._held = functools.partial(
-            get_dcp_local_seq_lens,
-            dcp_size=group.world_size,
-            dcp_rank=group.rank_in_group,
-            cp_kv_cache_interleave_size=parallel.cp_kv_cache_interleave_size,
-        )
+        self._shard = Shard(group.rank_in_group, group.world_size, parallel.cp_kv_cache_interleave_size)
         self._plans = {each: each.static_plan(tokens, tokens, max_kv_len, max_query_len=1) for each in backends}
         provider = settings.read(config).provider
         self._unpaged = {each: _for_new_tokens(each, group.world_size, provider) for each in self._plans}
@@ -41,7 +35,7 @@ class ShardPlanner:
     def plan(self, step: CommonAttentionMetadata) -> KvattnMetadata:
         """A rank holds only some of the new tokens, so the causal rule does not count its keys."""
         if step.max_query_len <= self._decode_len:
-            own = self._by_token(step)
+            own = self._shard.by_token(step)
             return _Decodes({each: each.plan(own, out=plan) for each, plan in self._plans.items()}, own, self._ranks)
 
         starts, longest = step.query_start_loc, step.max_query_len
@@ -49,7 +43,7 @@ class ShardPlanner:
         new = AttentionMetadata(starts, q_lens, None, max_query_len=longest, max_kv_len=longest, causal=step.causal)
         cached = dataclasses.replace(
             new,
-            kv_lens=self._held(step.seq_lens - q_lens),
+            kv_lens=self._shard.held(step.seq_lens - q_lens),
             block_table=step.block_table_tensor,
             max_kv_len=step.max_seq_len,
             causal=False,
@@ -58,16 +52,6 @@ class ShardPlanner:
         plans = {each: each.plan(cached) for each in self._plans} if cached_lens(step).any() else {}
         unpaged = {each: (backend, backend.plan(new)) for each, backend in self._unpaged.items()}
         return _Prompts(plans, cached, self._ranks, unpaged)
-
-    def _by_token(self, step: CommonAttentionMetadata) -> AttentionMetadata:
-        """Each token as a request of its own. A padding token has no keys."""
-        ends = step.query_start_loc[1:]
-        starts = torch.arange(step.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
-        request = torch.searchsorted(ends, starts[:-1], right=True).clamp_(max=step.num_reqs - 1)
-        later = ends[request] - starts[1:]  # the request's tokens after this one
-        seen = step.seq_lens[request] - later if step.causal else step.seq_lens[request]
-        held = self._held(seen.where(later >= 0, 0))
-        return AttentionMetadata(starts, held, step.block_table_tensor[request], max_query_len=1)
 
 
 @dataclass

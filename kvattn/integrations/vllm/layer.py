@@ -5,7 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from vllm import _custom_ops, envs
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
@@ -92,7 +92,9 @@ class KvattnImpl(AttentionImpl):
         return self._latest_backend
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
-        return bool(quant_key == kFp8StaticTensorSym)
+        """Ranks join their parts after the kernels have ended, and an MI300's fp8 is not theirs."""
+        ours = quant_key == kFp8StaticTensorSym and quant_key.dtype == torch.float8_e4m3fn
+        return bool(ours and self.dcp_world_size == 1)
 
     def refresh_summaries(self, layer: Any, ids: torch.Tensor) -> None:
         _, backend, cache = self._bind(layer, layer.kv_cache)
@@ -126,10 +128,8 @@ class KvattnImpl(AttentionImpl):
             _, backend, cache = self._bind(layer, kv_cache)
         if self.alibi_slopes is not None and self._slopes is None:  # made once, since graphs keep its address
             self._slopes = torch.tensor(self.alibi_slopes, dtype=torch.float32, device=query.device)
-        out = output if output_scale is None else torch.empty_like(output, dtype=query.dtype)
-        attn_metadata.attend(LayerCall(backend, cache, query, key, value, out, self.sinks, self._slopes))
-        if output_scale is not None:
-            _quantise(out, output_scale, output)
+        call = LayerCall(backend, cache, query, key, value, output, output_scale, self.sinks, self._slopes)
+        attn_metadata.attend(call)
         return output
 
     def _bind(self, layer: Any, kv_cache: torch.Tensor) -> _Binding:
@@ -158,12 +158,3 @@ class KvattnImpl(AttentionImpl):
         }
         if found := [name for name, present in obstacles.items() if present]:
             raise ValueError(f"kvattn's decode context parallelism cannot be combined with {', '.join(found)}")
-
-
-def _quantise(values: torch.Tensor, scale: torch.Tensor, output: torch.Tensor) -> None:
-    """Store `values / scale` as fp8, saturating."""
-    if values.is_cuda:
-        _custom_ops.scaled_fp8_quant(values.flatten(1), scale, output=output.flatten(1))
-    else:
-        limit = torch.finfo(output.dtype).max
-        output.copy_((values.float() / scale).clamp_(-limit, limit))

@@ -22,6 +22,6 @@ def _fall_back(provider: str, reason: str) -> None:
 
 
 @functools.cache
-def savings(sparse: bool) -> Savings:
-    """A worker has one periodic line for its layers with summaries, and one for the rest."""
+def savings() -> Savings:
+    """A worker has one periodic line, for all its layers."""
     return Savings(_log)

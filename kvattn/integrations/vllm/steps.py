@@ -1,7 +1,7 @@
 """What the builder hands to the layers: a planned step, which knows how to run them."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -17,6 +17,7 @@ class LayerCall(NamedTuple):
     k: torch.Tensor  # the step's own, which the cache already holds
     v: torch.Tensor
     out: torch.Tensor
+    out_scale: torch.Tensor | None
     sinks: torch.Tensor | None
     slopes: torch.Tensor | None
 
@@ -30,15 +31,16 @@ class KvattnMetadata:
     sampler: Savings | None = field(default=None, kw_only=True)  # wants the mass that summaries miss in this step
 
     def attend(self, call: LayerCall) -> None:
-        backend, cache, q, k, v, out, sinks, slopes = call
+        backend, cache, q, k, v, out, out_scale, sinks, slopes = call
         plan = self.plans[backend]
+        options: dict[str, Any] = {"sinks": sinks, "out": out, "out_scale": out_scale}
         if cache is None:
-            backend.attend_ragged(q, k, v, plan, sinks=sinks, alibi_slopes=slopes, out=out)
+            backend.attend_ragged(q, k, v, plan, alibi_slopes=slopes, **options)
         elif self.sampler and backend.spec.summary:
-            *_, missed = backend.summary_decode(0, q, plan, return_selection=True, sinks=sinks, out=out, cache=cache)
+            *_, missed = backend.summary_decode(0, q, plan, return_selection=True, cache=cache, **options)
             self.sampler.add_missed(missed)
         else:
-            backend.attend(0, q, plan, sinks=sinks, alibi_slopes=slopes, out=out, cache=cache)
+            backend.attend(0, q, plan, alibi_slopes=slopes, cache=cache, **options)
 
 
 def cached_lens(step: CommonAttentionMetadata) -> torch.Tensor:

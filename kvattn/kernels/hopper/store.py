@@ -9,6 +9,7 @@ from kvattn.kernels.runtime.views import Result, row_starts
 from kvattn.kernels.schedule import pieces
 from kvattn.kernels.schedule.records import NONE, Piece
 from kvattn.kernels.tiles import softmax
+from kvattn.kernels.tiles.attention import as_output
 from kvattn.kernels.tiles.parts import Parts, part_row, part_starts, store_mass
 from kvattn.kernels.tiles.softmax import State
 
@@ -33,7 +34,9 @@ def store(
         factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
         if result.lse is not None:
             gl.store(result.lse + (piece.request.first_token + new).to(gl.int64) * V.q_heads + head, lse, live)
-        out = (state.weighted * by_row(factor * gain, value_layout)).to(result.out.data.dtype.element_ty)
+        out = as_output(state.weighted * by_row(factor * gain, value_layout), result, V).to(
+            result.out.data.dtype.element_ty
+        )
         # Rearranged, a thread stores 16 bytes at a time. That takes shared memory, which the largest tiles use up.
         CROWDED: gl.constexpr = V.head_width > 128 and (V.fp8 is not None or T.keys > 64)
         layout: gl.constexpr = value_layout if CROWDED else gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])

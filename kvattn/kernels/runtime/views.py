@@ -88,6 +88,7 @@ class Result(NamedTuple):
     out: Rows
     lse: Pointer | None  # float32 [tokens, q_heads], contiguous
     sinks: Sinks | None
+    scale: Pointer | None = None  # float32: `out` is then e4m3, typed uint8, and holds the rows divided by this
 
 
 @triton.jit

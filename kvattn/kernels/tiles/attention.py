@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.views import Cache, Matrix, Result, Rows, load_rows, matrix_row, row_starts, store_rows
-from kvattn.kernels.tiles import formats, scores, softmax, visibility
+from kvattn.kernels.tiles import formats, fp8, scores, softmax, visibility
 from kvattn.kernels.tiles.scores import Scoring
 from kvattn.kernels.tiles.softmax import State
 from kvattn.kernels.tiles.visibility import Masks, Sight
@@ -157,9 +157,24 @@ def store_result(
     KEEP: tl.constexpr = False,
 ) -> None:
     factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
-    store_rows(row_starts(result.out, token, head), live, state.weighted * factor[:, None], V.value_dim, KEEP)
+    store_rows(
+        row_starts(result.out, token, head),
+        live,
+        as_output(state.weighted * factor[:, None], result, V),
+        V.value_dim,
+        KEEP,
+    )
     if result.lse is not None:
         tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, lse, live)
+
+
+@triton.jit
+def as_output(rows: tl.tensor, result: Result, V: tl.constexpr) -> tl.tensor:
+    """From float32 to what a store to `result.out` takes."""
+    if result.scale is not None:
+        rows *= 1.0 / tl.load(result.scale)
+        rows = rows.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if V.native_e4m3 else fp8.narrow(rows, E4M3=True)
+    return rows
 
 
 @triton.jit

@@ -95,7 +95,8 @@ class TritonProvider(Provider[GpuWork]):
         if not q.tokens:
             return
         inputs = Inputs(q, self._cache(call.layer), work.table, Scoring(call.scale, call.slopes), _masks(step), q_tail)
-        result = Result(Rows.of(call.out), call.lse, Sinks.of(call.sinks))
+        out = call.out if call.out_scale is None else call.out.view(torch.uint8)
+        result = Result(Rows.of(out), call.lse, Sinks.of(call.sinks), call.out_scale)
         if call.picked is None:
             self._attend_scheduled(call, inputs, result)
         else:
@@ -103,8 +104,8 @@ class TritonProvider(Provider[GpuWork]):
             settings, schedule = self._planner.general.settings, work.space.schedule
             invariant = self.spec.batch_invariant
             attend_picked(self.gpu, self.variant, settings, schedule, inputs, lists, result, work.parts, invariant)
-        if result.out.data is not call.out:
-            call.out.copy_(result.out.data)
+        if result.out.data is not out:
+            out.copy_(result.out.data)
 
     def _attend_scheduled(self, call: Call[GpuWork], inputs: Inputs, result: Result) -> None:
         step, work = call.step, call.work

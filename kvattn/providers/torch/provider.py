@@ -69,6 +69,11 @@ class TorchProvider(Provider[TorchWork]):
 
     @torch.inference_mode()
     def attend(self, call: Call[TorchWork]) -> None:
+        if call.out_scale is not None:
+            self.attend(exact := replace(call, out=torch.empty_like(call.out, dtype=torch.float32), out_scale=None))
+            largest = torch.finfo(call.out.dtype).max
+            call.out.copy_(exact.out.div_(call.out_scale.flatten()).clamp_(-largest, largest))
+            return
         step, work = call.step, call.work
         call.q, call.sinks = slabs.joined(call.q), None if call.sinks is None else call.sinks.float()
         with torch.autocast(self.device.type, enabled=False):

@@ -13,7 +13,6 @@ from kvattn import AttentionBackend, AttentionSpec
 from kvattn.integrations.vllm import context_parallel
 from kvattn.integrations.vllm.steps import LayerCall
 from tests.integrations import models
-from tests.integrations.vllm import cpu_join
 from tests.integrations.vllm.harness import CHUNK, DECODE_GRAPHS, assert_matches, engine, generate, step_of
 from tests.support.harness import DEVICE, GPU
 
@@ -23,9 +22,7 @@ def test_two_workers_each_hold_half_of_the_tokens(saved):
     """Prompts are chunked beside decodes, one leaves a rank with no key, and the last hits the prefix cache."""
     model, prompts = saved("llama", num_key_value_heads=1), models.prompts(1, CHUNK + 3)
     ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
-    with engine(
-        model.name_or_path, worker_extension_cls=f"{cpu_join.__name__}.Extension", **ranks, **DECODE_GRAPHS
-    ) as llm:
+    with engine(model.name_or_path, **ranks, **DECODE_GRAPHS) as llm:
         results = generate(llm, prompts, 4) + generate(llm, [prompts[1][:35]], 1)
     assert results[-1].num_cached_tokens == 2 * 16  # a page on each rank
     assert_matches(model, results)
@@ -68,7 +65,7 @@ def attend(monkeypatch, ranks, values, new, decode_len, interleave=1):
             backend.write(0, own, own, slot_mapping=range(16, 16 + len(own)))
             planner = context_parallel.ShardPlanner([backend], config, 512, Rank(rank, shared))
             step, q = planner.plan(step_of([(len(v) - new, new)])), torch.zeros_like(v[-new:])
-            call = LayerCall(backend, backend.cache, q, v[-new:], v[-new:], torch.empty_like(q), None, None)
+            call = LayerCall(backend, backend.cache, q, v[-new:], v[-new:], torch.empty_like(q), None, None, None)
             step.attend(call)
             part, lse = backend.attend(0, q.repeat(1, ranks, 1), step.plans[backend], return_lse=True)
             joined_lse = step.ranks.attend(call, step.plans[backend])[1]

@@ -45,7 +45,6 @@ def test_a_fallback_is_logged_once_and_savings_after_each_period(saved, monkeypa
     (fallback,) = lines("slower kernel than its hopper one")
     assert re.search("float32|sm_90" if GPU else "needs a GPU", fallback)
     (line,) = lines("summaries saved")
-    saved_keys, missed = map(float, re.findall(r"([\d.]+)%", line))
-    assert saved_keys == 100 * (256 - 64) / (255 + 256 + 1)
+    shared, saved_keys, missed = map(float, re.findall(r"([\d.]+)%", line))
+    assert (shared, saved_keys) == (0, round(100 * (256 - 64) / (255 + 256), 1))
     assert 0 < missed < 100
-    assert lines("shared prefixes saved") == ["kvattn: shared prefixes saved 0.0% of the keys"]

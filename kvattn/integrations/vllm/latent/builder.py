@@ -62,7 +62,7 @@ class _Builder(AttentionMetadataBuilder):
         backends = [impl.backend(kv_cache_spec.block_size, device) for impl in impls]
         kinds, first = dict.fromkeys(backends), impls[0]
         self._planner = AbsorbedPlanner(kinds, vllm_config, first.shard, first.is_sparse)
-        self._savings = None if first.is_sparse else logs.savings(False)  # a plan does not know of the picks
+        self._savings = None if first.is_sparse else logs.savings()  # a plan does not know of the picks
         self.reorder_batch_threshold = max(self._longest_absorbed(), max_decode_query_len(vllm_config))
         for backend in kinds:
             _warm_up(backend, first)

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopk
 from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import pages, settings
 from kvattn.integrations.vllm.latent import prefill
-from kvattn.integrations.vllm.latent.shards import Shard
+from kvattn.integrations.vllm.shards import Shard
 
 Tensor = torch.Tensor
 PACKED = "fp8_ds_mla"

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan
-from kvattn.integrations.vllm.latent.shards import Shard
+from kvattn.integrations.vllm.shards import Shard
 
 
 class Absorbed(NamedTuple):

@@ -27,10 +27,10 @@ class Shard(NamedTuple):
         return places.masked_fill_((positions < 0) | (runs % self.ranks != self.rank), -1)
 
     def by_token(self, step: CommonAttentionMetadata) -> AttentionMetadata:
-        """Each token as a request of its own, over the keys up to itself that this rank holds."""
+        """Each token as a request of its own, over those of its keys that this rank holds."""
         ends = step.query_start_loc[1 : step.num_reqs + 1]
         starts = torch.arange(step.num_actual_tokens + 1, dtype=ends.dtype, device=ends.device)
         request = torch.searchsorted(ends, starts[1:]).clamp_(max=step.num_reqs - 1)
         later = ends[request] - starts[1:]  # the request's tokens after this one, or negative for padding
-        seen = (step.seq_lens[request] - later).where(later >= 0, 0)
+        seen = (step.seq_lens[request] - later * step.causal).where(later >= 0, 0)
         return AttentionMetadata(starts, self.held(seen), step.block_table_tensor[request], max_query_len=1)
