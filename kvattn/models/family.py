@@ -7,9 +7,10 @@ from typing import Any
 
 from kvattn.common import checks
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, CHUNKED = "sliding_attention", "full_attention", "chunked_attention"
 LAYERS, HEADS, KV_HEADS = "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 POSITIONS, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+RANK, ROTATED = "kv_lora_rank", "qk_rope_head_dim"  # the two parts of a latent row
 
 Keys = dict[str, Any]
 Rule = Callable[["LayerConfig"], Any]
@@ -51,7 +52,7 @@ class Family:
         slides: Rule | None = None,
         rope: Rule | None = None,
         rotates: Rule | bool = True,
-        interleaved: bool = False,
+        interleaved: Rule | bool = False,
         **keys: Any,
     ) -> None:
         sizes = {LAYERS: layers, "hidden_size": hidden, HEADS: heads, KV_HEADS: kv, POSITIONS: positions}
@@ -149,6 +150,11 @@ def _attention_types(name: str, value: Any) -> None:
     _count(name, value[1])
 
 
+def _linear_attn_config(name: str, value: Any) -> None:
+    checks.instance(name, value, Mapping)
+    _list_of(_count)(f"{name}.full_attn_layers", value.get("full_attn_layers", []))
+
+
 _count = partial(checks.integer, low=0)
 _text = partial(checks.instance, kind=str)
 _ONE_A_LAYER: dict[str, _Check] = {
@@ -161,20 +167,24 @@ _ONE_A_LAYER: dict[str, _Check] = {
 _KEYS: list[tuple[_Check, str]] = [
     (partial(checks.integer, high=checks.MAX_HEADS), f"{HEADS} {KV_HEADS} num_kv_heads num_global_key_value_heads"),
     (partial(checks.integer, high=checks.MAX_HEAD_DIM), "head_dim v_head_dim global_head_dim rotary_dim"),
+    (partial(checks.integer, high=checks.MAX_HEAD_DIM), f"{RANK} qk_nope_head_dim"),
+    (partial(checks.integer, high=checks.MAX_TAIL), ROTATED),
     (checks.integer, f"{LAYERS} hidden_size {POSITIONS} {ORIGINAL} sliding_window_size"),
     (checks.integer, "sliding_window_pattern prefix_dense_sliding_window_pattern no_rope_layer_interval"),
     (checks.integer, "full_attention_interval global_attn_every_n_layers attn_layer_period"),
-    (checks.integer, "num_layers_per_stack H_cycles L_cycles attention_chunk_size"),
+    (checks.integer, "num_layers_per_stack H_cycles L_cycles attention_chunk_size layer_group_size num_layers"),
     (_count, "sliding_window local_attention max_window_layers first_k_dense_replace attn_layer_offset"),
     (checks.positive, "rope_theta rope_local_base_freq partial_rotary_factor"),
     (checks.positive, "attention_multiplier query_pre_attn_scalar attn_logit_softcapping"),
     (_flag, "use_sliding_window scale_attn_weights scale_attn_by_inverse_layer_idx is_decoder alibi rotary_value"),
     (_flag, "multi_query new_decoder_architecture attention_k_eq_v use_mem_rope use_long_context use_qk_norm"),
+    (_flag, "rope_interleave"),
     (_text, "position_embedding_type hybrid_override_pattern attention_type"),
     (partial(checks.instance, kind=Mapping), "rope_parameters rope_scaling attn_config sparse_attention_config"),
     (_list_of(_count), "attn_layer_indices cross_attention_layers"),
     (_list_of(_text), "block_types"),
     (_list_of(_attention_types), "attention_types"),
+    (_linear_attn_config, "linear_attn_config"),
     (_overrides, "per_layer_config"),
 ]
 _CHECKS = {key: check for check, keys in _KEYS for key in keys.split()}

@@ -9,17 +9,17 @@ import torch
 from kvattn.common import checks
 from kvattn.models import rules
 from kvattn.models.families import FAMILIES
-from kvattn.models.families.others import REFUSED, TEXT_DEFAULTS, WRAPPERS
+from kvattn.models.families.others import ALIASES, REFUSED, TEXT_DEFAULTS, WRAPPERS
 from kvattn.models.families.unknown import UNKNOWN
-from kvattn.models.family import FULL, HEADS, KV_HEADS, SLIDING, Family, LayerConfig
+from kvattn.models.family import CHUNKED, FULL, HEADS, KV_HEADS, RANK, SLIDING, Family, LayerConfig
 from kvattn.models.rope import read_rotary
 
 # "attention" is an older spelling, and a hybrid layer has attention beside a recurrence.
 _WHOLE, _WINDOWED = (FULL, "attention", "hybrid"), (SLIDING, "hybrid_sliding")
-# Refused in any family. Where transformers ignores one of these, the checkpoint's own code does not.
+# Refused in a family that does not read them. Where transformers ignores one, the checkpoint's own code does not.
 _UNSUPPORTED = {
-    "kv_lora_rank": "latent attention (MLA)",
-    "attention_chunk_size": "chunked attention",
+    RANK: "latent attention (MLA) in a family that is not known to have it",
+    "attention_chunk_size": "chunked attention in a family that is not known to have it",
     "dual_chunk_attention_config": "dual chunk attention",
     "use_bidirectional_attention": "a bidirectional variant of a causal model",
 }
@@ -41,6 +41,8 @@ def spec_arguments(given: Any, index: int, max_positions: int | None, overrides:
         "scale": _scale(layer, head_dim),
         "causal": "is_decoder" not in layer.family.keys or bool(layer["is_decoder"]),
         "window": layer.require("sliding_window") if _slides(layer) else None,
+        "chunk": layer.require("attention_chunk_size") if layer["layer_types"] == CHUNKED else None,
+        "latent": RANK in layer.family.keys,
         "soft_cap": layer["attn_logit_softcapping"],
         **overrides,
     }
@@ -89,7 +91,7 @@ def _model_type(config: Mapping[str, Any]) -> str:
     checks.instance("config.model_type", name := config.get("model_type") or "", str)
     if name in REFUSED:
         raise ValueError(f"model_type {name!r} has {REFUSED[name]}, which kvattn does not serve")
-    return name
+    return ALIASES.get(name, name)
 
 
 def _family(config: Mapping[str, Any]) -> Family:
@@ -106,13 +108,15 @@ def _family(config: Mapping[str, Any]) -> Family:
 
 def _refuse_unsupported(layer: LayerConfig) -> None:
     for key, feature in _UNSUPPORTED.items():
-        if layer.config.get(key) and layer.config[key] != "vision":  # text stays causal, and only images do not
+        # With "vision", text stays causal, and only images do not.
+        if key not in layer.family.keys and layer.config.get(key) and layer.config[key] != "vision":
             raise ValueError(f"config.{key} asks for {feature}, which kvattn does not serve")
     if layer.config.get("is_causal") is False:
         raise ValueError("config.is_causal asks for a bidirectional variant of a causal model: build its spec yourself")
     if layer.config.get("skip"):
         raise ValueError(f"config.per_layer_config skips {layer.config['skip']} in layer {layer.index}")
-    if (kind := layer["layer_types"]) not in (None, *_WHOLE, *_WINDOWED):
+    chunked = [CHUNKED] if "attention_chunk_size" in layer.family.keys else []
+    if (kind := layer["layer_types"]) not in (None, *_WHOLE, *_WINDOWED, *chunked):
         raise ValueError(f"layer {layer.index} must be {FULL} or {SLIDING} in config.layer_types, got {kind}")
 
 
@@ -120,7 +124,9 @@ def _heads(layer: LayerConfig) -> tuple[int, int, int]:
     heads = layer["num_attention_heads_per_layer"] or layer.require(HEADS)
     if heads % (kv_heads := layer[KV_HEADS] or heads):
         raise ValueError(f"config.{layer.name(KV_HEADS)} must divide {layer.name(HEADS)} ({heads}), got {kv_heads}")
-    head_dim = layer["head_dim"] or layer.require("hidden_size") // layer.require(HEADS)
+    if head_dim := layer["head_dim"]:
+        return heads, kv_heads, head_dim
+    head_dim = layer.require("hidden_size") // layer.require(HEADS)
     name = f"config.{layer.name('hidden_size')} / {layer.name(HEADS)}"
     return heads, kv_heads, checks.integer(name, head_dim, 1, checks.MAX_HEAD_DIM)
 

@@ -1,10 +1,11 @@
 """One layer's rotary embedding, from each way that a config can state it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from kvattn.common import checks
-from kvattn.models.family import FULL, ORIGINAL, POSITIONS, SLIDING, UNREAD, LayerConfig, Rule
+from kvattn.models.family import FULL, ORIGINAL, POSITIONS, ROTATED, SLIDING, UNREAD, LayerConfig, Rule
 from kvattn.rotary import Rotary, frequencies
 
 _Rope = dict[str, Any]
@@ -24,7 +25,7 @@ def thetas(sliding: float, full: float, **in_full: Any) -> _Rope:
 def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) -> Rotary | None:
     if not layer.evaluate(layer.family.rotates) or (rope := (layer.family.rope or stated)(layer)) is None:
         return None
-    source = "config.rope_scaling" if layer["rope_scaling"] else "config.rope_parameters"
+    source = _source(layer)
     theta = rope.pop("rope_theta", None)
     theta = layer.require("rope_theta") if theta is None else checks.positive(f"{source}.rope_theta", theta)
     for key in ("factor", _FRACTION, ORIGINAL):
@@ -33,11 +34,11 @@ def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) ->
 
     if "long_factor" in rope:  # the first Phi-3 checkpoints call LongRoPE "yarn"
         rope["rope_type"] = rope["type"] = "longrope"
-    name, dim = _type(rope), head_dim
+    name, dim = _type(rope), layer[ROTATED] or head_dim
     if name == "proportional":
         rope.setdefault(_FRACTION, layer.stated(_FRACTION))
     else:
-        dim = _width(layer, rope.pop(_FRACTION, None), head_dim)
+        dim = _width(layer, rope.pop(_FRACTION, None), dim)
     longest = layer.require(POSITIONS)
     if name in _STRETCHED:
         original = rope[ORIGINAL] = rope.get(ORIGINAL) or longest
@@ -53,7 +54,7 @@ def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) ->
             theta,
             max_positions,
             dim=None if dim == head_dim else dim,
-            interleaved=layer.family.interleaved,
+            interleaved=bool(layer.evaluate(layer.family.interleaved)),
             scaling=None if plain else rope,
         )
         frequencies(rotary, head_dim)
@@ -62,9 +63,22 @@ def read_rotary(layer: LayerConfig, head_dim: int, max_positions: int | None) ->
     return rotary
 
 
+def score_gain(layer: LayerConfig) -> float:
+    """What DeepSeek's YaRN multiplies a whole score by. Only the rest of its gain is on cos and sin."""
+    rope = (layer.family.rope or stated)(layer) or {}
+    if _type(rope) == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    factor, mscale = (checks.positive(f"{_source(layer)}.{key}", rope.get(key)) for key in ("factor", "mscale_all_dim"))
+    return (1 + 0.1 * mscale * math.log(max(factor, 1))) ** 2
+
+
+def _source(layer: LayerConfig) -> str:
+    return "config.rope_scaling" if layer["rope_scaling"] else "config.rope_parameters"
+
+
 def _width(layer: LayerConfig, fraction: float | None, head_dim: int) -> int:
-    """How many leading channels turn."""
-    key, dim = "head_dim", head_dim
+    """How many channels turn."""
+    key, dim = ROTATED if layer[ROTATED] else "head_dim", head_dim
     if _FRACTION in layer.family.keys:
         if layer.family.keys["head_dim"] is UNREAD and (other := layer.stated("head_dim")) not in (None, head_dim):
             raise ValueError(f"config.head_dim is {other}, but the heads of this family then have {head_dim} channels")
@@ -159,6 +173,12 @@ def without_query_scale(layer: LayerConfig) -> _Rope:
     return {
         key: value for key, value in (stated(layer) or {}).items() if key not in ("llama_4_scaling_beta", POSITIONS)
     }
+
+
+def deepseek_yarn(layer: LayerConfig) -> _Rope:
+    """Sarvam's checkpoint has a name of its own for YaRN."""
+    rope = stated(layer) or {}
+    return rope | {"rope_type": "yarn", "type": "yarn"} if _type(rope) == "deepseek_yarn" else rope
 
 
 def dbrx(layer: LayerConfig) -> _Rope:

@@ -55,8 +55,13 @@ EXCEPTIONS = {
     ("zamba", "layer_types"): None,
     ("zamba2", "layer_types"): None,
 }
+_LATENT = "axk1 axk2 deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa hy_v4 longcat_flash minicpm3 youtu"
+_MSCALE = {"rope_scaling": {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_YARN}}
+_UNLIKE_PARTS = {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "v_head_dim": 12}
 # Keys and spellings that only some families have. These must build.
 OWN_CHANGES = {
+    **{family: [_MSCALE, _UNLIKE_PARTS, {"rope_interleave": False}] for family in _LATENT.split()},
+    "bailing_hybrid": [_MSCALE, _UNLIKE_PARTS | {"layer_group_size": 2}],
     "bert": [{"is_decoder": False}],
     "bloom": [{"n_embed": 32}],
     "cohere2_moe": [
@@ -80,10 +85,15 @@ OWN_CHANGES = {
     "granite_swa": [{"layer_rope_theta": [300.0, 0, 1e4, 0, 50.0, 300.0]}],
     "granitemoehybrid": [{"position_embedding_type": "rope"}],
     "hunyuan_v1_dense": [{"rope_scaling": {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}}],
+    "kimi_linear": [_MSCALE, {"linear_attn_config": {"full_attn_layers": [2, 6], "kda_layers": [1, 3, 4, 5]}}],
     "laguna": [{"num_attention_heads_per_layer": [4, 6, 4, 8, 2, 4]}],
     "lfm2": [{"layer_types": None, "full_attn_idxs": [0, 4]}],
     "llama": [{"original_max_position_embeddings": 64, "rope_scaling": {"rope_type": "yarn", **_YARN}}],
-    "llama4_text": [{"use_qk_norm": False, "no_rope_layers": [], "rope_scaling": {"rope_type": "yarn", **_YARN}}],
+    "llama4_text": [
+        {"use_qk_norm": False, "no_rope_layers": [], "rope_scaling": {"rope_type": "yarn", **_YARN}},
+        {"attention_chunk_size": None},
+        {"layer_types": [_FULL, "chunked_attention"] * 3},
+    ],
     "mellum": [
         {
             "layer_types": [_SLIDING, _FULL] * 3,
@@ -104,6 +114,10 @@ OWN_CHANGES = {
     "olmo_hybrid": [{"rope_parameters": {"rope_type": "default", "rope_theta": None}}],
     "phi3": [{"rope_scaling": {"type": "su", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}}],
     "roformer": [{"is_decoder": False}],
+    "sarvam_mla": [
+        _UNLIKE_PARTS,
+        {"rope_scaling": _MSCALE["rope_scaling"] | {"type": "deepseek_yarn"}, "head_dim": 24},
+    ],
     "zamba2": [{"use_mem_rope": True}],
     "zaya": [{"layer_types": ["hybrid", "hybrid_sliding"] * 3}],
 }
@@ -111,6 +125,5 @@ OWN_CHANGES = {
 SERVED = {
     "big_bird": {"attention_type": "original_full"},
     "cohere_compass_text": {"rope_parameters": {kind: {"rope_theta": 300.0} for kind in (_FULL, _SLIDING)}},
-    "llama4_text": {"attention_chunk_size": None},
     "mimo_v2_flash": {"head_dim": 24},  # a third of it is rotated
 }

@@ -29,28 +29,45 @@ class Observed:
     k: torch.Tensor
     v: torch.Tensor | None = None
     weights: torch.Tensor | None = None
+    latents: torch.Tensor | None = None  # [1, tokens, rank], if k and v were expanded from these
+    expansion: torch.Tensor | None = None  # the weight that did so
 
     def error(self, spec, q_scale=1.0, alibi_slopes=None):
         """How far kvattn's output under `spec` is from the model's, or what is wrong with the spec's shape."""
-        k, kept = self.k.unique_consecutive(dim=0, return_counts=True)
-        v = self.v[:: int(kept[0])]
-        shape = (len(self.q), len(k), k.shape[-1], v.shape[-1])
+        if spec.latent != (self.latents is not None):
+            return f"its attention is {'not ' * spec.latent}latent"
+        q, k, v, to_values = self._absorbed() if spec.latent else (self.q, self.k, self.v, None)
+        k, kept = k.unique_consecutive(dim=0, return_counts=True)
+        v = v[:: int(kept[0])]
+        shape = (len(q), len(k), k.shape[-1], v.shape[-1])
         if shape != (spec.num_q_heads, spec.num_kv_heads, spec.head_dim, spec.value_dim):
             return f"its heads, KV heads, head size and value size are {shape}"
         backend = AttentionBackend(spec, num_layers=1, num_pages=1, device="cpu", provider="torch")
-        rows = (x.transpose(0, 1).contiguous() for x in (self.q / q_scale, k, v))
+        q, k, v = (x.transpose(0, 1).contiguous() for x in (q / q_scale, k, v))
         plan = backend.plan(AttentionMetadata([0, TOKENS], [TOKENS], [[0]]))
-        got = backend.forward(0, *rows, plan, alibi_slopes=alibi_slopes).transpose(0, 1)
+        got = backend.forward(0, q, k, None if spec.latent else v, plan, alibi_slopes=alibi_slopes).transpose(0, 1)
+        got = got @ to_values.mT if spec.latent else got
         # A sink only takes a share of each row, and is no part of a spec.
         want = (self.weights / self.weights.sum(-1, keepdim=True)) @ self.v
         error = float((got - want).abs().max() / want.abs().max())
         return None if error < 1e-4 else f"its output is off by {error:.1e}"
+
+    def _absorbed(self):
+        """q, k and v over the latents, and what turns each head's output into the model's."""
+        by_head = self.expansion.unflatten(0, (len(self.q), -1))
+        unrotated = by_head.shape[1] - self.v.shape[-1]
+        q = torch.cat([self.q[..., :unrotated] @ by_head[:, :unrotated], self.q[..., unrotated:]], -1)
+        return q, torch.cat([self.latents, self.k[:1, :, unrotated:]], -1), self.latents, by_head[:, unrotated:]
 
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, replay=None):
         super().__init__()
         self.layer, self.calls, self.scores, self.replay = None, [], [], replay
+        self.expanded = {}
+
+    def expands(self, linear, inputs):
+        self.expanded = {"latents": _by_head(inputs[0]), "expansion": linear.weight}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -59,7 +76,7 @@ class _Watcher(TorchFunctionMode):
         if name in ("matmul", "__matmul__", "bmm", "baddbmm"):
             left, right = map(_by_head, [*args, *(kwargs[key] for key in ("batch1", "batch2") if key in kwargs)][-2:])
             if result.shape[-2:] == (TOKENS, TOKENS):
-                self.calls.append(Observed(self.layer, left, right.mT))
+                self.calls.append(Observed(self.layer, left, right.mT, **self.expanded))
                 self.scores.append(result.clone())
                 return result if self.replay is None else self.replay[len(self.scores) - 1].clone()
             if last and last.weights is not None and last.v is None and left.shape[-2:] == (TOKENS, TOKENS):
@@ -79,7 +96,7 @@ def observe(model, unrotated=True):
     with _without_rotary(model) if unrotated else contextlib.nullcontext():
         second = _run(model, _Watcher(first.scores))
     return [
-        Observed(call.layer, plain.q, plain.k, call.v, call.weights)
+        Observed(call.layer, plain.q, plain.k, call.v, call.weights, call.latents, call.expansion)
         for call, plain in zip(first.calls, second.calls, strict=True)
         if call.v is not None
     ]
@@ -88,9 +105,12 @@ def observe(model, unrotated=True):
 def _run(model, watcher):
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules(remove_duplicate=False):
-            if place := re.fullmatch(r"(?:[^.\d][^.]*\.)+(\d+)", name):
-                index = int(place[1])
+            # A block of LongCat's holds two layers' attention.
+            if place := re.fullmatch(r"(?:[^.\d][^.]*\.)+(\d+)(?:\.self_attn\.(\d))?", name):
+                index = int(place[1]) if place[2] is None else module.layer_idx
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_, i=index: setattr(watcher, "layer", i)))
+            if name.endswith(".kv_b_proj"):
+                hooks.enter_context(module.register_forward_pre_hook(watcher.expands))
         with watcher:
             model(families.tokens(TOKENS), use_cache=False)
     return watcher

@@ -18,11 +18,13 @@ EXACT = "Read exactly"
 SOME_LAYERS = "Read exactly, and layers with other or no attention are refused"
 THROUGH_TEXT = "Read as its `text_config`"
 NORMS_LAST = "Read exactly, but the model scales q or k by channel after rotary"
-WHOLE_ONLY = "Read exactly without chunks or blocks, and refused with them"
+WHOLE_ONLY = "Read exactly without blocks, and refused with them"
+PICKS = "Read exactly, and the model's indexer supplies `picked`"
 OWN_ROTARY = "Read exactly with `rotary=None`, and refused without it"
 SPECIAL = {
     **dict.fromkeys(("dory", "hunyuan_v1_dense", "hunyuan_v1_moe"), NORMS_LAST),
-    **dict.fromkeys(("big_bird", "llama4_text"), WHOLE_ONLY),
+    **dict.fromkeys(("axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4"), PICKS),
+    "big_bird": WHOLE_ONLY,
     "nanochat": OWN_ROTARY,
 }
 # What a model supplies beside its spec.

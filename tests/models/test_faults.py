@@ -6,6 +6,7 @@ from kvattn import AttentionSpec, Rotary
 from kvattn.models.families import FAMILIES
 from kvattn.models.families.unknown import UNKNOWN
 from kvattn.models.family import Fixed
+from kvattn.rotary import frequencies
 
 read = AttentionSpec.from_hf_config
 
@@ -62,6 +63,28 @@ def test_gemma4s_full_layers_have_their_own_heads_and_proportional_rotary():
 def test_exaone4s_full_layers_have_no_rotary():
     specs = [read({"model_type": "exaone4", **SIZES}, layer) for layer in (2, 3)]
     assert [(spec.window, spec.rotary) for spec in specs] == [(4096, Rotary(1e4, 2048)), (None, None)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2"])
+def test_deepseeks_yarn_scales_the_score_and_not_cos_and_sin(family):
+    yarn = {
+        "type": "yarn",
+        "factor": 40,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+    }
+    config = {"model_type": family, "num_attention_heads": 128, "rope_scaling": yarn}
+    spec = read(config)
+    assert (spec.latent, spec.num_q_heads, spec.num_kv_heads, spec.head_dim, spec.value_dim) == (True, 128, 1, 576, 512)
+    assert spec.scale == read(config, rotary=None).scale == pytest.approx(0.135234, abs=1e-6)
+    assert (spec.rotary.dim, spec.rotary.interleaved, frequencies(spec.rotary, 576)[1]) == (64, True, 1)
+
+
+def test_llama4s_layers_with_rotary_are_chunked():
+    specs = [read({"model_type": "llama4", "text_config": SIZES}, layer) for layer in (2, 3)]
+    assert [(spec.chunk, spec.window, bool(spec.rotary)) for spec in specs] == [(8192, None, True), (None, None, False)]
 
 
 def test_deepseek_v4_is_refused_by_name():

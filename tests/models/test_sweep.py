@@ -40,7 +40,7 @@ def test_the_page_is_current():
 
 @pytest.mark.parametrize("family", installed(FAMILIES))
 def test_what_a_config_leaves_out_is_what_transformers_assumes(family):
-    needed = {"lfm2_moe": {"layer_types": ["full_attention"] * 32}, "llama4_text": {"attention_chunk_size": None}}
+    needed = {"lfm2_moe": {"layer_types": ["full_attention"] * 32}}
     for stated in ({}, {"use_sliding_window": True}, {"hidden_size": 3840, "num_attention_heads": 80}):
         stated = stated | needed.get(family, {})
         if (config := sweep.default_config(family, **stated)) is None:
@@ -80,6 +80,18 @@ def test_what_a_text_config_leaves_out_is_what_transformers_assumes(wrapper):
 )
 def test_the_sweep_sees_a_spec_that_is_a_little_wrong(mistake):
     model = families.build("gemma2", 5, query_pre_attn_scalar=16, attn_logit_softcapping=5.0)
+    call, spec = observe(model)[0], read(model.config, 0)
+    assert not call.error(spec)
+    assert call.error(dataclasses.replace(spec, **mistake))
+
+
+@pytest.mark.parametrize(
+    ("family", "mistake"),
+    [("deepseek_v3", {"scale": 24**-0.5}), ("deepseek_v3", {"rotary": None}), ("llama4_text", {"chunk": 6})],
+    ids=str,
+)
+def test_the_sweep_sees_a_wrong_latent_or_chunked_spec(family, mistake):
+    model = families.build(family, 5)
     call, spec = observe(model)[0], read(model.config, 0)
     assert not call.error(spec)
     assert call.error(dataclasses.replace(spec, **mistake))

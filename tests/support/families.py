@@ -38,7 +38,7 @@ _SIZES = [
     (0, "num_kv_shared_layers"),
     (True, "is_decoder"),
 ]
-_WINDOWS = ("sliding_window", "sliding_window_size", "attention_window_size", "window_size", "local_attention")
+_WINDOWS = "sliding_window sliding_window_size attention_window_size window_size local_attention attention_chunk_size"
 # What the sizes above leave inconsistent, or without a layer of each kind.
 _EVERY_OTHER = {"attn_layer_period": 2, "attn_layer_offset": 1}
 _CONVOLVED = {"layer_types": ["conv", "full_attention"] * 3}
@@ -102,7 +102,7 @@ def _shrink(kind, window):
         if name in ("initializer_range", "init_std"):  # peaks the attention, so that a wrong key changes the answer
             small[name] = 0.15
     if window is not None:
-        small |= {name: window for name in _WINDOWS if name in defaults}
+        small |= {name: window for name in _WINDOWS.split() if name in defaults}
         small |= {name: on for name, on in (("use_sliding_window", True), ("max_window_layers", 2)) if name in defaults}
     for name, part in kind.sub_configs.items():
         if part is not transformers.AutoConfig:

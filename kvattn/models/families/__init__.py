@@ -3,6 +3,6 @@
 `tests/models/test_sweep.py` holds every entry to that code.
 """
 
-from kvattn.models.families import early, hybrid, llamas, windowed
+from kvattn.models.families import early, hybrid, latent, llamas, windowed
 
-FAMILIES = llamas.FAMILIES | windowed.FAMILIES | hybrid.FAMILIES | early.FAMILIES
+FAMILIES = llamas.FAMILIES | windowed.FAMILIES | hybrid.FAMILIES | latent.FAMILIES | early.FAMILIES

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from kvattn.common import checks
 from kvattn.models import rope
-from kvattn.models.family import FULL, HEADS, POSITIONS, SLIDING, UNREAD, Family, Fixed, Keys, LayerConfig
+from kvattn.models.family import CHUNKED, FULL, HEADS, POSITIONS, SLIDING, UNREAD, Family, Fixed, Keys, LayerConfig
 from kvattn.models.rules import INDEXED, LINEAR, NO_ROPE, cycle, every, full_if, has_window, is_last, is_sliding
 
 
@@ -26,7 +26,7 @@ def _lfm3_kind(layer: LayerConfig) -> str:
 
 
 def _llama4_kind(layer: LayerConfig) -> str:
-    return "chunked_attention" if layer["no_rope_layers"] and layer["attention_chunk_size"] else FULL
+    return CHUNKED if layer["no_rope_layers"] and layer["attention_chunk_size"] else FULL
 
 
 def _minimax_m3_kind(layer: LayerConfig) -> str:

@@ -9,8 +9,7 @@ def _by_name(groups: dict[str, str]) -> dict[str, str]:
 
 # What each family has that a spec cannot describe.
 REFUSED = _by_name({
-    "latent attention (MLA)": "axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note_text "
-        "glm4_moe_lite glm_moe_dsa hy_v4 kimi_linear longcat_flash minicpm3 sarvam_mla youtu",
+    "latent attention with rows of over 1,024 channels": "dots3_note_text",
     "attention over compressed keys": "deepseek_v4",
     "attention over keys that an indexer picks": "qwen4_text qwen4_exp_text qwen4_moe_text",
     "a learned bias on its scores": "cpmant doge inkling_text inkling2_text inkling2_loop_text xlnet",
@@ -21,6 +20,9 @@ REFUSED = _by_name({
     "attention over another model's cache": "gemma4_assistant gemma4_unified_assistant",
     "a recurrence in place of attention": "falcon_mamba mamba mamba2 rwkv xlstm",
 })  # fmt: skip
+
+# Checkpoints that bring their own copy of another family's code.
+ALIASES = {"kimi_k2": "deepseek_v3"}
 
 # The family of a multimodal model's `text_config`, where that has no `model_type` of its own.
 WRAPPERS = _by_name({
