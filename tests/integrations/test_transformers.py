@@ -205,15 +205,12 @@ def test_bfloat16_is_as_close_to_float32_as_eager_attention_is():
     assert mine < 1.1 * theirs
 
 
-def test_a_vision_model_keeps_its_encoders_attention_and_refuses_images_that_attend_both_ways():
+def test_a_vision_model_keeps_its_encoders_attention():
     eager = models.gemma3_with_images().to(DEVICE)
     enable(ours := copy.deepcopy(eager))
     assert ours.config.vision_config._attn_implementation == "eager"
     options = GREEDY | {"token_type_ids": torch.zeros_like(BATCH["input_ids"])}
     assert_same(eager.generate(**BATCH, **options), ours.generate(**BATCH, **options))
-    tokens = torch.tensor([[5, 299, 299, 299, 299, 6]], device=DEVICE)
-    with pytest.raises(ValueError, match="another pattern"):
-        ours(tokens, torch.randn(1, 3, 8, 8, device=DEVICE), token_type_ids=(tokens == 299).long())
 
 
 def test_it_can_be_turned_off_again():
@@ -279,14 +276,6 @@ def test_a_window_that_only_the_cache_has_is_kept():
     eager, ours = pair("moshi", sliding_window=4, ffn_dim=128)
     for options in ({}, {"prefill_chunk_size": 16}, {"num_beams": 2}):
         assert_same(eager.generate(**BATCH, **GREEDY, **options), ours.generate(**BATCH, **GREEDY, **options))
-
-
-def test_latent_attention_keeps_its_small_cache():
-    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-    eager, ours = pair("deepseek_v3", num_key_value_heads=4, **sizes)
-    got = ours.generate(**BATCH, **GREEDY)
-    assert_same(eager.generate(**BATCH, **GREEDY), got)
-    assert got.past_key_values.layers[0].keys.shape == (4, 1, 64, 16)
 
 
 def test_gemma_4s_drafter_sees_the_whole_context():
@@ -358,13 +347,12 @@ def test_embedders_and_rerankers(head, use_cache):
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_an_embedder_may_attend_both_ways_but_not_within_a_window(use_cache):
+@pytest.mark.parametrize("kind", ["qwen3", "mistral"])
+def test_an_embedder_may_attend_both_ways(kind, use_cache):
     real, inputs = BATCH["attention_mask"].bool(), BATCH | {"use_cache": use_cache}
-    eager, ours = pair("qwen3", is_causal=False)
+    eager, ours = pair(kind, is_causal=False)
     assert_close(got := ours(**inputs).logits[real], eager(**inputs).logits[real])
-    assert (got - pair("qwen3")[0](**inputs).logits[real]).abs().max() > 0.1
-    with pytest.raises(ValueError, match="a window that reaches both ways"):
-        pair("mistral", is_causal=False)[1](**inputs)
+    assert (got - pair(kind)[0](**inputs).logits[real]).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -462,8 +450,8 @@ def test_models_that_it_cannot_serve_are_refused():
         pair("doge")[1](**ONE)
     with pytest.raises(ValueError, match="without a sliding window"):
         enable(models.build("mistral"), SummaryDecode(256))
-    with pytest.raises(ValueError, match="must be a decoder"):
-        enable(transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1)))
+    with pytest.raises(ValueError, match="has no decoder"):
+        enable(transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1)), kv_format="int8")
     with pytest.raises(TypeError, match="SummaryDecode"):
         enable(models.build("llama"), 4096)
 

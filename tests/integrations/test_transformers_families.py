@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from kvattn import AttentionBackend
-from kvattn.integrations.transformers import attention, enable
+from kvattn.integrations.transformers import enable, sources
 from tests.support import families
 
 PAGE = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8").split("## Families")[1]
@@ -32,6 +32,8 @@ BATCH = {"input_ids": torch.cat([families.tokens(PROMPT, seed) for seed in (0, 1
 GREEDY = {"max_new_tokens": NEW, "do_sample": False, "eos_token_id": None, "pad_token_id": 0, "use_cache": True}
 
 OWN_SETTINGS = {"dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}}
+INDEXED = ("axk2", "deepseek_v32", "dots3_note_text", "glm_moe_dsa", "hy_v4")
+OWN_SETTINGS |= {family: {"index_topk": WINDOW} for family in INDEXED}  # fewer than the prompt's tokens
 # Its convolutions read attention's output at padded places. That is zeros in SDPA and kvattn, and junk in eager.
 REFERENCES = {"recurrent_gemma": "sdpa"}
 
@@ -46,6 +48,11 @@ def generate(model):
 
 def error(got, expected):
     return (got - expected).abs().max() / expected.std()
+
+
+def negated(method):
+    run = getattr(AttentionBackend, method)
+    return mock.patch.object(AttentionBackend, method, lambda *call: -run(*call))
 
 
 def result_of(family, **settings):
@@ -65,10 +72,10 @@ def result_of(family, **settings):
             raise
         return f'Refused: "{reasons[0]}"'
     assert error(got, expected := forward(model)) < TOLERANCE
-    with mock.patch.object(AttentionBackend, "_run", lambda *call, run=AttentionBackend._run: -run(*call)):
+    with negated("_run"), negated("_run_ragged"):
         assert error(forward(ours), expected) > 10 * TOLERANCE, "these logits do not depend on kvattn"
 
-    with mock.patch.object(attention, "_scratch", wraps=attention._scratch) as copies:
+    with mock.patch.object(sources, "_copied", wraps=sources._copied) as copies:
         assert error(generate(ours), expected := generate(model)) < TOLERANCE
     model.set_attn_implementation("kvattn")
     assert error(generate(model), expected) < TOLERANCE

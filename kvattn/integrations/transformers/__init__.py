@@ -20,9 +20,9 @@ AttentionMaskInterface.register(hooks.NAME, mask.describe)
 
 
 def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_format: str | None = None) -> None:
-    """Run the decoder's attention on kvattn, over a paged cache that grows as needed.
+    """Run the model's attention on kvattn, over a paged cache that grows as needed.
 
-    `summary` turns on summary decode in the layers that have no sliding window, and `kv_format` is as in
+    `summary` turns on summary decode in the layers that have no window or chunks, and `kv_format` is as in
     `AttentionSpec`. Calling this again replaces both, and `model.set_attn_implementation("sdpa")` turns kvattn off.
     A model that kvattn cannot serve raises `ValueError`, here or in its first step.
     """
@@ -33,15 +33,18 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_f
     formats.check_name(kv_format)
     name, config, modules = type(model).__name__, model.config.get_text_config(), list(model.modules())
     causal = any(getattr(module, "is_causal", False) is True for module in modules)
-    if model.config.is_encoder_decoder or not (causal or model.can_generate()):
-        raise ValueError(f"model must be a decoder, got {name}")
     if not (causal or any("Attention" in type(module).__name__ for module in modules)):
         raise ValueError(f"{name} has no attention layers")
+    if (summary or kv_format) and not (causal or model.can_generate()):
+        raise ValueError(f"summary and kv_format are for a decoder's cache, and {name} has no decoder")
     if summary and _every_layer_has_a_window(config):
         raise ValueError(f"summary is for layers without a sliding window, and this {name} has none")
 
-    parts = [key for key in model.config.sub_configs if getattr(model.config, key) is config]
-    model.set_attn_implementation(dict.fromkeys(parts or [""], hooks.NAME))  # an image encoder keeps its own
+    # An image encoder beside a decoder keeps its own attention.
+    parts = {key: part for key in model.config.sub_configs if (part := getattr(model.config, key)) is config}
+    if model.config.is_encoder_decoder and "encoder" in model.config.sub_configs:
+        parts["encoder"] = model.config.encoder
+    model.set_attn_implementation(dict.fromkeys(parts or [""], hooks.NAME))
     if config._attn_implementation != hooks.NAME:
         raise ValueError(f"{name} has attention of its own, which transformers cannot replace")
     for module in modules:
@@ -53,5 +56,5 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_f
 
 def _every_layer_has_a_window(config: Any) -> bool:
     if kinds := getattr(config, "layer_types", None):
-        return set(kinds) == {"sliding_attention"}
+        return set(kinds) <= {"sliding_attention", "chunked_attention"}
     return getattr(config, "sliding_window", None) is not None

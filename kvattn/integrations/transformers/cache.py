@@ -12,7 +12,7 @@ from kvattn import AttentionSpec, PagedKVCache, SummaryDecode
 from kvattn.integrations.transformers.stand_in import StandIn
 from kvattn.integrations.transformers.table import BatchTable
 
-Pair = tuple[torch.Tensor, ...]  # keys and values, each [batch, heads, columns, dim]
+Pair = tuple[torch.Tensor, ...]  # keys and values, or a latent's two parts, each [batch, heads, columns, dim]
 
 
 class Enabled(NamedTuple):
@@ -33,7 +33,7 @@ class Shared:
         self.table = BatchTable(math.lcm(16, summary.block_size if summary else 1))
 
 
-def adopt(cache: Cache, options: Enabled) -> None:
+def adopt(cache: Cache, options: Enabled) -> Shared:
     """Called ahead of each layer. The cache is changed in place, so whoever holds it can go on using it."""
     if (shared := getattr(cache, "_kvattn", None)) is None:
         if not isinstance(cache, DynamicCache) or cache.offloading:
@@ -44,15 +44,16 @@ def adopt(cache: Cache, options: Enabled) -> None:
         for layer in cache.layers if ordinary else ():  # a model's own kind of layer may reach into the others
             # A windowed layer that is in use may have dropped keys, and the table has a place for every one.
             if type(layer) is DynamicLayer or (type(layer) is DynamicSlidingWindowLayer and not layer.get_seq_length()):
-                _become(layer, PagedLayer(shared, copy.copy(layer)))
+                become(layer, PagedLayer(shared, copy.copy(layer)))
         if cache.layer_class_to_replicate is DynamicLayer:
             cache.layer_class_to_replicate = functools.partial(PagedLayer, shared)
     for name, wanted in options._asdict().items():
         if (filled := getattr(shared, name)) != wanted:
             raise ValueError(f"the cache was filled with {name}={filled}, and the model has {name}={wanted}")
+    return shared
 
 
-def _become(layer: CacheLayerMixin, other: CacheLayerMixin) -> None:
+def become(layer: CacheLayerMixin, other: CacheLayerMixin) -> None:
     """A layer does not know its cache, and a model may hold it too. So it changes in place."""
     layer.__class__, layer.__dict__ = type(other), vars(other)
 
@@ -103,6 +104,7 @@ class PagedLayer(CacheLayerMixin):
     version = 0  # changes when the latest update no longer follows from the pages
     _plain: DynamicLayer | None = None
     _compact: AttentionSpec | None = None  # what its rows hold, if it has a `kv_format`
+    _rank: int | None = None  # where its rows part, if they are latent
     _selections = _latest_start = 0
 
     def __init__(self, shared: Shared, plain: DynamicLayer | None = None) -> None:
@@ -111,7 +113,7 @@ class PagedLayer(CacheLayerMixin):
         self.is_initialized = self._columns > 0
         if plain is not None and plain.is_sliding:
             self.is_sliding, self.sliding_window = True, plain.sliding_window
-        self._tensors: list[torch.Tensor] = []  # keys and values, or compact rows, and perhaps summaries
+        self._tensors: list[torch.Tensor] = []  # keys and values, or compact or latent rows, and perhaps summaries
         self._pages: PagedKVCache | None = None
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Pair:
@@ -133,6 +135,7 @@ class PagedLayer(CacheLayerMixin):
         if not self._tensors:
             rows = self.shared.table.page_size, spec.num_kv_heads
             self._compact = spec if spec.kv_format else None
+            self._rank = spec.value_dim if spec.latent else None
             formats = [([*rows, width], spec.kv_dtype) for width in spec._format.widths]
             if spec.summary:
                 formats.append(([spec.summary_bytes(rows[0])], torch.uint8))
@@ -147,6 +150,8 @@ class PagedLayer(CacheLayerMixin):
         else:
             read = self._wrap().read(0, slots.clamp(min=0).flatten())
             rows = [part.to(spec.dtype).unflatten(0, slots.shape) for part in read]
+        if self._rank:
+            rows = [rows[0][..., : self._rank], rows[0][..., self._rank :]]
         return tuple(part.masked_fill(slots[:, :, None, None] < 0, 0).transpose(1, 2) for part in rows)
 
     def hand_back(self) -> DynamicLayer:
@@ -158,7 +163,7 @@ class PagedLayer(CacheLayerMixin):
             plain.update(*self.read(paged))
         if pending is not None:
             pending.made = plain.update(*pending.new)
-        _become(self, plain)
+        become(self, plain)
         return self
 
     def lazy_initialization(self, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -236,4 +241,6 @@ class PagedLayer(CacheLayerMixin):
         tensors = self._tensors
         if self._compact:
             return PagedKVCache.wrap_rows(self._compact, tensors[:1], summaries=tensors[1:] or None)
+        if self._rank:
+            return PagedKVCache.wrap(tensors, [tensors[0][..., : self._rank]])
         return PagedKVCache.wrap(tensors[:1], tensors[1:2], summaries=tensors[2:] or None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
@@ -17,14 +17,30 @@ class _MaskUsedError(ValueError, AttributeError):
         super().__init__(f"kvattn builds no mask tensor, and this model computes with the mask itself ({use})")
 
 
+class Pattern(NamedTuple):
+    """Which keys a row sees, as in `AttentionSpec`."""
+
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+
+
+BOTH_WAYS = Pattern(causal=False)
+Spans = tuple[tuple[tuple[int, int], ...], ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Mask:
     """A column is a place in the padded batch."""
 
     real: torch.Tensor  # bool [batch, columns], on the host: which columns are not padding, the new ones included
-    windows: tuple[int | None, ...] = (None,)  # the sliding windows that give this mask: several, while rows are short
-    causal: bool = True
+    patterns: tuple[Pattern, ...] = (Pattern(),)  # those that give this mask: several, while rows are short
+    spans: Spans | None = None  # for each row, counted back from its end, which holds if its first keys are dropped
     scratch: dict[Any, Any] = field(default_factory=dict)  # what layers keep for as long as the step lasts
+
+    def pattern(self, window: int | None) -> Pattern:
+        """For a layer that says it has this window."""
+        return next((each for each in self.patterns if each.window == window), self.patterns[0])
 
     def last(self, columns: int) -> torch.Tensor:
         """`real` for a layer that has this many keys. A windowed cache drops the earliest."""
@@ -60,38 +76,80 @@ def describe(
     local_size: int | None = None,
     config: Any = None,
     device: torch.device | str = "cpu",
-    **_: Any,
+    **others: Any,
 ) -> Mask:
-    """Raises ValueError for any pattern but padding, causality and a causal sliding window."""
-    causal = mask_function is not bidirectional_mask_function
-    columns = int(q_offset) + q_length if causal else kv_length + int(kv_offset)
+    """Raises ValueError for any pattern but padding, causality, a sliding window, chunks and spans."""
+    both_ways = mask_function is bidirectional_mask_function or "allow_is_bidirectional_skip" in others
+    columns = kv_length + int(kv_offset) if both_ways else int(q_offset) + q_length
     real = torch.ones(batch_size, columns, dtype=torch.bool) if attention_mask is None else attention_mask.bool().cpu()
     if real.shape != (batch_size, columns):
         raise ValueError(f"attention_mask must have shape {[batch_size, columns]}, got {list(real.shape)}")
     if kv_length > columns:
         raise ValueError('kvattn needs a DynamicCache (cache_implementation="dynamic"), got a static one')
-    if mask_function is causal_mask_function or not causal:
-        return Mask(real.clone(), causal=causal)
-    candidates = [local_size] if local_size else [None, getattr(config, "sliding_window", None)]
-    windows = tuple(window for window in candidates if _gives(window, mask_function, real.to(device), q_length))
-    if not windows:
-        raise ValueError(
-            "kvattn serves causal attention, with or without a sliding window that spans no padding. This step has "
-            "another pattern, such as packed sequences, chunked attention, a window that reaches both ways, or image "
-            "tokens that see each other."
-        )
-    return Mask(real.clone(), windows)
+    if mask_function in (causal_mask_function, bidirectional_mask_function):
+        return Mask(real.clone(), (Pattern(not both_ways),))
+
+    window, on_device = local_size or getattr(config, "sliding_window", None), real.to(device)
+    if not both_ways:
+        patterns = [Pattern(window=local_size)] if local_size else [Pattern(), Pattern(window=window)]
+        if local_size and local_size == getattr(config, "attention_chunk_size", None):
+            patterns.insert(0, Pattern(chunk=local_size))
+        joined = _joined(mask_function, on_device, q_length)
+        if found := _that_give(mask_function, patterns, on_device, q_length, joined):
+            return Mask(real.clone(), found, None if joined is None else _spans(joined.cpu(), real))
+    if columns == int(q_offset) + q_length:  # or the queries are another sequence's, and have no distance from a key
+        # Families differ on whether a window counts the row's own token.
+        patterns = [BOTH_WAYS, *(Pattern(False, window + own) for own in (0, 1) if window)]
+        if found := _that_give(mask_function, patterns, on_device, q_length, None):
+            return Mask(real.clone(), found)
+    raise ValueError(
+        "kvattn serves attention that is causal or not, with image spans, and with a sliding window or a chunk that "
+        "spans no padding. This step has another pattern, such as packed sequences."
+    )
 
 
-def _gives(window: int | None, sees: Callable[..., torch.Tensor], real: torch.Tensor, new: int) -> bool:
-    """Whether kvattn, which does not store padding, would show the last `new` columns the keys that `sees` does."""
+def _joined(sees: Callable[..., torch.Tensor], real: torch.Tensor, new: int) -> torch.Tensor | None:
+    """bool `[batch, columns]`: which columns are in one span with the column before. None if none is."""
+    if new < 2:
+        return None
+    rows = torch.arange(len(real), device=real.device)[:, None]
+    later = torch.arange(real.shape[1] - new + 1, real.shape[1], device=real.device)
+    joined = torch.zeros_like(real)
+    joined[:, later] = sees(rows, rows.new_zeros(()), later - 1, later) & real[:, later] & real[:, later - 1]
+    return joined if joined.any() else None
+
+
+def _spans(joined: torch.Tensor, real: torch.Tensor) -> Spans:
+    from_end = real.cumsum(1) - 1 - real.sum(1, keepdim=True)
+    goes_on = joined.roll(-1, 1)  # no row's first column is joined
+    return tuple(
+        tuple(zip(places[first].tolist(), (places[last] + 1).tolist(), strict=True))
+        for places, first, last in zip(from_end, goes_on & ~joined, joined & ~goes_on, strict=True)
+    )
+
+
+def _that_give(
+    sees: Callable[..., torch.Tensor],
+    patterns: list[Pattern],
+    real: torch.Tensor,
+    new: int,
+    joined: torch.Tensor | None,
+) -> tuple[Pattern, ...]:
+    """Those that show the last `new` columns the keys that `sees` does, once the padding is left out."""
     batch, columns = real.shape
     rows, keys = torch.arange(batch, device=real.device)[:, None, None], torch.arange(columns, device=real.device)
-    positions = real.cumsum(1, dtype=torch.int32)
+    j = real.cumsum(1, dtype=torch.int32)[:, None, :] - 1
+    span = None if joined is None else (~joined).cumsum(1)
     for queries in keys[columns - new :].split(max(_ENTRIES // real.numel(), 1)):
-        distance = positions[:, queries, None] - positions[:, None, :]
-        ours = (distance >= 0) & (distance < (window or columns))
-        theirs = sees(rows, rows.new_zeros(()), queries[:, None], keys)
-        if ((ours != theirs) & real[:, queries, None] & real[:, None, :]).any():
-            return False
-    return True
+        theirs, p = sees(rows, rows.new_zeros(()), queries[:, None], keys), j[:, 0, queries, None]
+        counts = real[:, queries, None] & real[:, None, :]
+        causal = j <= p if span is None else (j <= p) | (span[:, queries, None] == span[:, None, :])
+        patterns = [each for each in patterns if not ((_visible(each, p, j, causal) != theirs) & counts).any()]
+    return tuple(patterns)
+
+
+def _visible(pattern: Pattern, p: torch.Tensor, j: torch.Tensor, causal: torch.Tensor) -> torch.Tensor:
+    visible = causal if pattern.causal else torch.ones_like(causal)
+    if pattern.window:
+        visible = visible & ((p - j if pattern.causal else (p - j).abs()) < pattern.window)
+    return visible & (p // pattern.chunk == j // pattern.chunk) if pattern.chunk else visible

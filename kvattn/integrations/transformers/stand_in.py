@@ -38,6 +38,12 @@ class StandIn(torch.Tensor):
         return func(*resolve(args), **resolve(kwargs))
 
 
+def source_of(key: torch.Tensor, value: torch.Tensor) -> Any:
+    """What these are the keys and the values of, if both are stand-ins for it."""
+    are_pair = isinstance(key, StandIn) and isinstance(value, StandIn) and (key.part, value.part) == (0, 1)
+    return key.source if are_pair and key.source is value.source else None  # type: ignore[attr-defined]
+
+
 def resolve(tensors: Any) -> Any:
     """The same nest of tensors, with the real thing for each stand-in."""
     return tree_map_only(StandIn, lambda each: each.source.whole()[each.part], tensors)

@@ -7,11 +7,41 @@ from typing import NamedTuple
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan
+from kvattn.integrations.transformers.mask import Spans
 
 
 class PlannedRows(NamedTuple):
     plan: Plan
     tokens: torch.Tensor | slice  # where the tokens are among the step's `[batch * new]` columns
+
+
+def places(real: torch.Tensor, device: torch.device) -> torch.Tensor | slice:
+    """Where the tokens are among these columns, row after row."""
+    return slice(None) if real.all() else real.flatten().nonzero()[:, 0].to(device)
+
+
+def plan_rows(
+    backend: AttentionBackend,
+    real: torch.Tensor,
+    new: int,
+    spans: Spans | None,
+    pages: list[list[int]] | None = None,
+    dense: bool = False,
+) -> PlannedRows:
+    """Attention from the last `new` columns of `real`. `dense` turns summary decode off.
+
+    Queries that see every key may be another sequence's, so their padding is not known, and they are all computed.
+    """
+    spec, lengths = backend.spec, real.sum(1).tolist()
+    added = real[:, -new:] if spec.causal or spec.window else real.new_ones(len(real), new)
+    metadata = AttentionMetadata(
+        [0, *accumulate(added.sum(1).tolist())],
+        lengths,
+        pages,
+        force_dense=[True] * len(real) if dense else None,
+        spans=spans and [[(n + a, n + b) for a, b in row] for row, n in zip(spans, lengths, strict=True)],
+    )
+    return PlannedRows(backend.plan(metadata), places(added, backend.device))
 
 
 class BatchTable:
@@ -25,7 +55,7 @@ class BatchTable:
         self._real = torch.zeros(0, 0, dtype=torch.bool)
         self._rows: list[list[int]] = []
         self._free: list[int] = []
-        self._steps: dict[tuple[AttentionBackend, int], PlannedRows] = {}
+        self._steps: dict[tuple[AttentionBackend, int, Spans | None], PlannedRows] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a cache plans its own steps."""
@@ -36,30 +66,29 @@ class BatchTable:
         return len(self._rows)
 
     @property
+    def real(self) -> torch.Tensor:
+        return self._real
+
+    @property
     def columns(self) -> int:
         return self._real.shape[1]
 
-    def step(self, backend: AttentionBackend, real: torch.Tensor, new: int, dense: bool) -> PlannedRows:
-        """Attention from the last `new` columns of `real`. The first layer to ask makes room for them.
-
-        `dense` turns summary decode off. Where attention is not causal, the `new` queries are no part of `real`.
-        """
-        if self._real.shape != real.shape:
+    def step(
+        self, backend: AttentionBackend, real: torch.Tensor, new: int, spans: Spans | None, dense: bool
+    ) -> PlannedRows:
+        """As `plan_rows`. The first layer to ask makes room for the new columns."""
+        if not torch.equal(self._real, real):
             self._grow(real)
-        if (backend, new) not in self._steps:
-            added = real[:, -new:] if backend.spec.causal else real.new_ones(len(real), new)
-            lengths = [0, *accumulate(added.sum(1).tolist())], real.sum(1).tolist()
-            metadata = AttentionMetadata(*lengths, self._rows, force_dense=[True] * len(real) if dense else None)
-            tokens = slice(None) if added.all() else added.flatten().nonzero()[:, 0].to(backend.device)
-            self._steps[backend, new] = PlannedRows(backend.plan(metadata), tokens)
-        return self._steps[backend, new]
+        if (name := (backend, new, spans)) not in self._steps:
+            self._steps[name] = plan_rows(backend, real, new, spans, self._rows, dense)
+        return self._steps[name]
 
     def slots(self) -> torch.Tensor:
         """`[batch, columns]`: where each column is stored, or -1 for padding."""
         width = max(map(len, self._rows)) + 1
         pages = torch.tensor([row + [0] * (width - len(row)) for row in self._rows])
-        places = (self._real.cumsum(1) - 1).clamp(min=0)
-        slots = pages.gather(1, places // self.page_size) * self.page_size + places % self.page_size
+        positions = (self._real.cumsum(1) - 1).clamp(min=0)
+        slots = pages.gather(1, positions // self.page_size) * self.page_size + positions % self.page_size
         return slots.masked_fill(~self._real, -1)
 
     def select(self, rows: list[int]) -> None:
