@@ -158,6 +158,12 @@ def test_summary_decode_is_refused_beside_an_indexer(kind):
         ours(**ONE)
 
 
+@pytest.mark.skipif(HAS_INDEXERS, reason="it is served from transformers 5.27")
+def test_an_indexer_that_computes_with_the_mask_is_refused():
+    with pytest.raises(ValueError, match="computes with the mask itself"):
+        latent_pair("deepseek_v32")[1](**ONE)
+
+
 @torch.no_grad()
 def test_fp8_ds_mla_keeps_a_token_in_656_bytes():
     eager, ours = latent_pair("deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64, initializer_range=0.05)
