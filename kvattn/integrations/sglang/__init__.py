@@ -8,16 +8,18 @@ from kvattn.integrations.versions import warn_if_untested
 __all__: list[str] = []
 
 # SGLang has no place for a backend's settings, so each name stands for one value of `share_prefixes`.
-_NAMES = {"kvattn": True, "kvattn_unshared": False}
+NAMES = {"kvattn": True, "kvattn_unshared": False}
 
 
 def register() -> None:
     """SGLang calls this in each of its processes, whichever backend is chosen. So it only leaves names."""
+    from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    from sglang.srt.server_args import add_attention_backend_choices
 
-    add_attention_backend_choices(list(_NAMES))
-    for name, share_prefixes in _NAMES.items():
+    choices.add_attention_backend_choices(list(NAMES))
+    choices.add_deterministic_attention_backend_choices(list(NAMES))
+    for name, share_prefixes in NAMES.items():
+        choices.add_chunked_prefix_cache_attention_backend(name)
         register_attention_backend(name)(functools.partial(_create, share_prefixes=share_prefixes))
 
 

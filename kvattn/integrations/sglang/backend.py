@@ -1,6 +1,7 @@
 """SGLang's attention backend interface, over kvattn."""
 
-from itertools import accumulate
+import functools
+import logging
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,14 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend as In
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.runtime_context import get_exec, get_parallel
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
-from kvattn.integrations.sglang.layer import check_model, spec_of, wrap
+from kvattn.integrations.savings import Savings
+from kvattn.integrations.sglang import batch as step
+from kvattn.integrations.sglang import latent, settings, summaries
+from kvattn.integrations.sglang.layer import check_model, has_image_spans, has_sinks, is_causal, spec_of, wrap
+
+logger = logging.getLogger(__name__)
 
 
 class _LikeLayers(NamedTuple):
@@ -26,39 +31,77 @@ class KvattnBackend(Interface):
 
     def __init__(self, runner: Any, share_prefixes: bool = True) -> None:
         super().__init__()
-        _check(runner)
-        check_model(runner.model, runner.model_config)
+        asked = settings.read(runner, share_prefixes)
+        check_model(runner.model)
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self._page_size = runner.runner_ids, runner.page_size
         self.forward_metadata: dict[_LikeLayers, Plan] = {}
         self._static: dict[_LikeLayers, Plan] = {}
-        self._groups: dict[RadixAttention, _LikeLayers] = {}
-        self._caches: dict[RadixAttention, PagedKVCache] = {}
+        self._unpaged_plans: dict[tuple[AttentionBackend, int | None], Plan] = {}
+        self._paged: dict[RadixAttention, _LikeLayers] = {}
+        self._unpaged: dict[RadixAttention, AttentionBackend] = {}  # encoders, and latent layers when expanded
+        self._caches: dict[RadixAttention, tuple[tuple[int, int], PagedKVCache]] = {}
+        self._savings = Savings(logger)
 
-        backends: dict[AttentionSpec, AttentionBackend] = {}
-        for layer in runner.model.modules():
-            if isinstance(layer, RadixAttention):
-                spec = spec_of(layer, runner.dtype, runner.kv_cache_dtype, share_prefixes)
-                if spec not in backends:
-                    backends[spec] = AttentionBackend.unbound(spec, page_size=self._page_size, device=runner.device)
-                    backends[spec].warm_up(sinks=_has_sinks(runner.model), cache=self._cache(layer))
+        self._trees, self._spans = settings.drafts_may_branch(), has_image_spans(runner.model, runner.model_config)
+        if self._spans:
+            settings.need_whole_prompts("images whose tokens attend both ways")
+        if runner.use_mla_backend:
+            latent.register_choice()
+        self._add_layers(runner, asked)
+
+        # One layer speaks for all in the log line. Sharing and summaries save nothing where a row sees only recent keys.
+        far = [layer for layer, group in self._paged.items() if not (group.backend.spec.window or group.backend.spec.chunk)]
+        self._counted: RadixAttention = far[len(far) // 2] if far else None
+        self._probe = self._make_probe(len(self.req_to_token_pool.req_to_token)) if asked.summary else None
+
+    def _add_layers(self, runner: Any, asked: settings.Settings) -> None:
+        backends: dict[tuple[AttentionSpec, bool], AttentionBackend] = {}
+        sinks, mla = has_sinks(runner.model), runner.use_mla_backend
+        for name, layer in runner.model.named_modules():
+            if not isinstance(layer, RadixAttention):
+                continue
+            paged = is_causal(layer) and not (mla and latent.is_expanded(name))
+            spec = spec_of(layer, asked, paged=paged, latent=mla and paged)
+            if not spec.causal:
+                settings.need_encoder(runner)
+            if new := (spec, paged) not in backends:
+                backends[spec, paged] = AttentionBackend.unbound(spec, page_size=self._page_size, device=runner.device)
+            backend = backends[spec, paged]
+            if paged:
                 windowed = self.kv_layers.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
-                self._groups[layer] = _LikeLayers(
-                    backends[spec], IdSpaceKind.SLIDING_WINDOW if windowed else IdSpaceKind.FULL
-                )
+                self._paged[layer] = _LikeLayers(backend, IdSpaceKind.SLIDING_WINDOW if windowed else IdSpaceKind.FULL)
+                cache, sparse = self._cache(layer), spec.summary is not None
+                if new:
+                    backend.warm_up(sinks=sinks, parents=self._trees, spans=self._spans, selection=sparse, cache=cache)
+            else:
+                self._unpaged[layer] = backend
+                if new:
+                    backend.warm_up(sinks=sinks, return_lse=mla, ragged=True)
+
+    def _make_probe(self, requests: int) -> summaries.Probe:
+        if self._counted is None:
+            raise ValueError("kvattn's summary decode needs a layer that has a cache, and neither a window nor chunks")
+        layer = self._counted
+        return summaries.Probe(self._paged[layer].backend, functools.partial(self._cache, layer), requests)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self._plan(forward_batch, {})
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        longest = self.req_to_token_pool.req_to_token.shape[1]
-        for group in self._groups.values():
+        longest, width = self.req_to_token_pool.req_to_token.shape[1], -(-max_num_tokens // max_bs)
+        for group in self._paged.values():
             if group not in self._static:
-                self._static[group] = group.backend.static_plan(max_bs, max_num_tokens, longest, max_query_len=1)
+                self._static[group] = group.backend.static_plan(max_bs, max_num_tokens, longest, max_query_len=width)
+        if self._probe and self._probe.max_requests < max_bs:
+            self._probe = self._make_probe(max_bs)
 
     def init_forward_metadata_out_graph(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
-        """Ahead of each capture and each replay of a decode graph."""
-        self._plan(forward_batch, self._static)
+        """Ahead of each capture and each replay of a graph that decodes, or that verifies drafts."""
+        self._plan(forward_batch, self._static, served=not in_capture)
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
+        """SGLang plans only once the drafts' tree is complete, so nothing is out of date."""
 
     def init_prefill_cuda_graph_state(self, **sizes: int) -> None:
         raise ValueError("kvattn cannot be inside SGLang's full prefill graphs: use breakable ones, or none")
@@ -76,54 +119,72 @@ class KvattnBackend(Interface):
         save_kv_cache: bool = True,
         sinks: torch.Tensor | None = None,
         **others: Any,
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
         if asked := [name for name, value in others.items() if value is not None and value is not False]:
             raise ValueError(f"kvattn cannot serve this model, whose attention needs {', '.join(asked)}")
-        group, cache = self._groups[layer], self._cache(layer)
-        if save_kv_cache and k is not None and v is not None:
-            slots = self.runner_ids.ids_in(group.pool, forward_batch.out_cache_loc)
-            group.backend.write(0, k, v, slot_mapping=slots, cache=cache)
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        return group.backend.attend(0, q, self.forward_metadata[group], sinks=sinks, cache=cache).flatten(1)
+        if layer in self._unpaged:
+            return self._attend_unpaged(self._unpaged[layer], q, k, v, forward_batch, sinks)
+
+        group, cache = self._paged[layer], self._cache(layer)
+        backend = group.backend
+        if save_kv_cache and k is not None:
+            slots = self.runner_ids.ids_in(group.pool, forward_batch.out_cache_loc)
+            backend.write(0, k, None if backend.spec.latent else v, slot_mapping=slots, cache=cache)
+        elif backend.spec.summary:  # the model's rotary kernel may have stored the keys
+            slots = self.runner_ids.ids_in(group.pool, forward_batch.out_cache_loc)
+            backend.refresh_summaries(0, slots // self._page_size, cache=cache)
+        if self._probe and layer is self._counted and forward_batch.forward_mode.is_decode():
+            self._probe.keep(q)
+        return backend.attend(0, q, self.forward_metadata[group], sinks=sinks, cache=cache).flatten(1)
 
     forward_decode = forward_extend
 
-    def _plan(self, batch: ForwardBatch, static: dict[_LikeLayers, Plan]) -> None:
+    def _attend_unpaged(
+        self, backend: AttentionBackend, q: torch.Tensor, k: Any, v: Any, batch: ForwardBatch, sinks: torch.Tensor | None
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """The first layer to ask makes the plan, since a latent model decides only then how it will attend."""
+        chunk, kv_lens = latent.expanded_keys(batch)
+        if (plan := self._unpaged_plans.get((backend, chunk))) is None:
+            lens, causal = step.query_lens(batch), backend.spec.causal and chunk is None
+            metadata = AttentionMetadata(step.starts(lens), lens if kv_lens is None else kv_lens, None, causal=causal)
+            plan = self._unpaged_plans[backend, chunk] = backend.plan(metadata)
+        if batch.mha_return_lse:
+            return backend.attend_ragged(q, k, v, plan, sinks=sinks, return_lse=True)
+        return backend.attend_ragged(q, k, v, plan, sinks=sinks).flatten(1)
+
+    def _plan(self, batch: ForwardBatch, static: dict[_LikeLayers, Plan], served: bool = True) -> None:
+        """`served` is False for a batch that SGLang has made up."""
+        if self._probe and self._savings.wants_missed and (missed := self._probe.missed()) is not None:
+            self._savings.add_missed(missed)
+        self._unpaged_plans = {}
         mode, requests = batch.forward_mode, len(batch.seq_lens)
-        if mode.is_idle() or not requests:
+        if mode.is_idle() or not requests or not self._paged:
             return
-        query_lens = [1] * requests if mode.is_decode() else list(batch.extend_seq_lens_cpu)
-        query_start = [0, *accumulate(query_lens + [0] * (requests - len(query_lens)))]
-        longest = int(batch.seq_lens_cpu.max())
+        lens, (kv_lens, longest) = step.query_lens(batch), step.kv_lens(batch)
+        options: dict[str, Any] = {"max_query_len": max(lens)}
+        if self._trees and mode.is_target_verify():
+            options["parents"] = step.draft_parents(batch)
+        if self._spans:
+            options["spans"] = step.image_spans(batch)
+        if self._probe and not mode.is_decode():  # where a prompt's chunk of one token would pass for a decode
+            options["force_dense"] = [True] * requests
         first_slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, : longest : self._page_size]
         self.forward_metadata = {}
-        for group in set(self._groups.values()):
+        for group in set(self._paged.values()):
             table = self.runner_ids.ids_in(group.pool, first_slots) // self._page_size
-            metadata = AttentionMetadata(query_start, batch.seq_lens, table, max_query_len=max(query_lens))
+            metadata = AttentionMetadata(step.starts(lens), kv_lens, table, **options)
             self.forward_metadata[group] = group.backend.plan(metadata, out=static.get(group))
+        if served and self._counted:
+            self._savings.add(self.forward_metadata[self._paged[self._counted]])
+        if self._probe:
+            plan, padding = self.forward_metadata[self._paged[self._counted]], getattr(batch, "num_padding", None)
+            self._probe.planned(plan, requests if served and mode.is_decode() else 0, padding or 0)
 
     def _cache(self, layer: RadixAttention) -> PagedKVCache:
         stored = self.kv_layers.read(layer.layer_id)  # waits, if the layer is being loaded from a slower tier
-        cache = self._caches.get(layer)
-        if cache is None or cache.key(0).data_ptr() != stored.key().data_ptr():
-            cache = self._caches[layer] = wrap(stored, layer, self._page_size)
-        return cache
-
-
-def _check(runner: Any) -> None:
-    unserved = {
-        "latent attention (MLA)": runner.use_mla_backend,
-        "speculative decoding": not runner.spec_algorithm.is_none(),
-        "diffusion models": get_exec().dllm.dllm_algorithm is not None,
-        "deterministic inference": get_exec().deterministic.enable_deterministic_inference,
-        "context parallelism": get_parallel().dcp_enabled or get_parallel().attn_cp_size > 1,
-        "unified memory": runner.runner_ids.is_translating,
-    }
-    for feature, asked in unserved.items():
-        if asked:
-            raise ValueError(f"kvattn cannot serve {feature} in SGLang")
-
-
-def _has_sinks(model: torch.nn.Module) -> bool:
-    """A model passes its sinks with each call, so this is a guess. A wrong one costs a late compile."""
-    return any("sink" in name for name, _ in model.named_parameters())
+        place = (keys := stored.key()).data_ptr(), len(keys)
+        if layer not in self._caches or self._caches[layer][0] != place:
+            memory = summaries.memory(self.token_to_kv_pool, layer.layer_id, self._paged[layer].backend)
+            self._caches[layer] = place, wrap(stored, layer, self._page_size, memory)
+        return self._caches[layer][1]

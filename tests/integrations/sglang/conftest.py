@@ -1,13 +1,36 @@
 """Puts SGLang on the CPU, in this process and the ones that it starts."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).parent
+import pytest
 
-os.environ.update(SGLANG_USE_CPU_ENGINE="1", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+HERE = Path(__file__).parent
+STAND_INS = str(HERE / "stand_ins")
+HAS_KERNELS = importlib.util.find_spec("sgl_kernel") is not None
+
+ON_A_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+AS_FOUND = {name: os.environ.get(name) for name in ON_A_CPU}
+os.environ.update(ON_A_CPU, OMP_NUM_THREADS="1")
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_TELEMETRY="1")
-paths = [str(HERE / "site"), str(HERE.parents[2])]
+paths = [STAND_INS, str(HERE / "site"), str(HERE.parents[2])]
 sys.path[:0] = paths
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """Undoes that for the processes of one test. Without its compiled kernels, SGLang is told to do without them."""
+    for name, value in AS_FOUND.items():
+        monkeypatch.delenv(name)
+        if value is not None:
+            monkeypatch.setenv(name, value)
+    if HAS_KERNELS:
+        monkeypatch.setattr(sys, "path", [path for path in sys.path if path != STAND_INS])
+        monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].removeprefix(STAND_INS + os.pathsep))
+    else:
+        monkeypatch.setenv("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "1")
+        monkeypatch.setenv("SGLANG_IS_FLASHINFER_AVAILABLE", "0")
+        monkeypatch.setenv("SGLANG_FORCE_FUSED_OP_BACKEND", "torch")

@@ -1,49 +1,54 @@
-"""A CPU has no CUDA graphs. This backend sends each decode step through kvattn's graph hooks, padded as for one."""
+"""A CPU has no CUDA graphs. This backend sends each step that one would run through kvattn's hooks, padded as for it."""
 
 import copy
 
 import torch
-from sglang.srt.layers.attention.attention_registry import register_attention_backend
-from sglang.srt.server_args import add_attention_backend_choices
+from sglang.srt.runtime_context import get_spec
 
-NAME, BATCH = "kvattn_through_graph_hooks", 8
+from kvattn.integrations.sglang.backend import KvattnBackend
+from tests.integrations.sglang.plugins import replace_backend
 
-
-def register():
-    add_attention_backend_choices([NAME])
-    register_attention_backend(NAME)(create)
+BATCH = 8
 
 
-def padded(rows, value=0):
-    return torch.cat([rows, rows.new_full((BATCH - len(rows), *rows.shape[1:]), value)])
+def install():
+    replace_backend(create)
 
 
-def create(runner):
-    from kvattn.integrations.sglang.backend import KvattnBackend
+def padded(rows, count, value=0):
+    return torch.cat([rows, rows.new_full((count - len(rows), *rows.shape[1:]), value)])
+
+
+def is_replayed(batch):
+    return batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
+
+
+def create(runner, share_prefixes):
+    tokens = BATCH * (get_spec().speculative_num_draft_tokens or 1)
 
     class Replaying(KvattnBackend):
         captured = None
 
         def init_forward_metadata(self, batch):
-            if not batch.forward_mode.is_decode():
+            if not is_replayed(batch):
                 return super().init_forward_metadata(batch)
             self.batch, fill = copy.copy(batch), self.get_cuda_graph_seq_len_fill_value()
-            for name, value in {
-                "req_pool_indices": 0,
-                "out_cache_loc": 0,
-                "seq_lens": fill,
-                "seq_lens_cpu": fill,
-            }.items():
-                setattr(self.batch, name, padded(getattr(batch, name), value))
+            for name, value in {"req_pool_indices": 0, "seq_lens": fill, "seq_lens_cpu": fill}.items():
+                setattr(self.batch, name, padded(getattr(batch, name), BATCH, value))
+            self.batch.out_cache_loc = padded(batch.out_cache_loc, tokens)
+            self.batch.num_padding = BATCH - batch.batch_size
             self.init_forward_metadata_out_graph(self.batch, in_capture=self.captured is None)
             self.init_forward_metadata_in_graph(self.batch)
             # A graph goes on reading the plans that it was captured with.
             self.forward_metadata = self.captured = self.captured or self.forward_metadata
             return None
 
-        def forward_decode(self, q, k, v, layer, batch, **options):
-            return super().forward_decode(*map(padded, (q, k, v)), layer, self.batch, **options)[: len(q)]
+        def forward(self, q, k, v, layer, batch, *others, **options):
+            if not is_replayed(batch):
+                return super().forward(q, k, v, layer, batch, *others, **options)
+            inputs = (padded(rows, tokens) for rows in (q, k, v))
+            return super().forward(*inputs, layer, self.batch, *others, **options)[: len(q)]
 
-    backend = Replaying(runner)
-    backend.init_cuda_graph_state(BATCH, BATCH)
+    backend = Replaying(runner, share_prefixes)
+    backend.init_cuda_graph_state(BATCH, tokens)
     return backend

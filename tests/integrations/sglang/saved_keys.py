@@ -8,7 +8,7 @@ from kvattn import AttentionBackend
 _plan = AttentionBackend.plan
 
 
-def register():
+def install():
     AttentionBackend.plan = plan_and_tell
 
 

@@ -1,0 +1,104 @@
+"""kvattn against SGLang's Triton backend on a GPU, under SGLang's own graphs."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.integrations import models
+from tests.integrations.sglang.harness import GREEDY, answer, logprobs
+from tests.integrations.sglang.test_latent import MODELS
+from tests.integrations.sglang.test_summary import VARIABLES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_a_gpu")]
+
+ON_A_GPU = {"device": "cuda", "dtype": "float16", "sampling_backend": "pytorch", "chunked_prefill_size": 256}
+DEEPSEEK = MODELS["deepseek_v3"] | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+DEEPSEEK |= {"v_head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16, "initializer_range": 0.05}
+TOLERANCE = 0.05  # in nats. Both round to float16, in different places.
+
+PREFIX, *ENDINGS = models.prompts(384, 1, 9, 20, seed=1)
+BATCHES = [*models.prompts(5, 300, 1), PREFIX], [PREFIX + ending for ending in ENDINGS]  # three pad a graph of four
+
+
+def tell_replays():
+    def replay(graph, replay=torch.cuda.CUDAGraph.replay):
+        print("a graph is replayed", file=sys.stderr, flush=True)
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = replay
+
+
+def run(folder, *batches, **options):
+    batches = [{"input_ids": batch, "top_logprobs_num": 2} for batch in batches]
+    return answer(folder, *batches, plugins=[tell_replays], **ON_A_GPU | options)
+
+
+def assert_agree(ours, theirs, tolerance=TOLERANCE):
+    """Up to the first token that they choose differently, which must be a near tie."""
+    compared = 0
+    for got, expected in zip(ours, theirs, strict=True):
+        pairs = list(zip(got["output_ids"], expected["output_ids"], strict=True))
+        same = next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        torch.testing.assert_close(logprobs(got)[: same + 1], logprobs(expected)[: same + 1], atol=tolerance, rtol=0)
+        if same < len(pairs):
+            (best, *_), (second, *_) = expected["meta_info"]["output_top_logprobs"][same]
+            assert best - second < 2 * tolerance
+        compared += same
+    assert compared > len(ours) * GREEDY["max_new_tokens"] / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "options"),
+    [
+        ("llama", {"head_dim": 128}, {}),
+        ("gemma2", {}, {"page_size": 1}),
+        ("granite_swa", {}, {}),
+        ("deepseek_v3", DEEPSEEK, {}),
+        ("deepseek_v3", DEEPSEEK, {"cuda_graph_backend_prefill": "disabled"}),
+        ("llama", {"head_dim": 128}, {"speculative_algorithm": "NGRAM", "page_size": 1}),
+    ],
+    ids=["llama", "windows and a cap", "sinks", "latent", "latent, expanded", "n-gram trees"],
+)
+def test_it_agrees_with_the_triton_backend(saved, capfd, kind, shape, options):
+    folder = saved(kind, **shape).name_or_path
+    ours = run(folder, *BATCHES, **options)
+    assert "a graph is replayed" in capfd.readouterr().err
+    assert_agree(ours, run(folder, *BATCHES, attention_backend="triton", **options))
+
+
+@pytest.mark.parametrize(("breadth", "page_size"), [(1, 16), (2, 1)], ids=["chains", "trees"])
+def test_a_draft_model_changes_no_answer(saved, breadth, page_size):
+    folder = saved("llama", head_dim=128).name_or_path
+    drafter = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": folder,
+        "speculative_draft_attention_backend": "triton",
+        "speculative_num_steps": 3,
+        "speculative_eagle_topk": breadth,
+        "speculative_num_draft_tokens": 1 + 3 * breadth,
+    }
+    ours = run(folder, *BATCHES, page_size=page_size, **drafter)
+    assert min(result["meta_info"]["spec_verify_ct"] for result in ours) < GREEDY["max_new_tokens"] / 2
+    assert_agree(ours, run(folder, *BATCHES, attention_backend="triton"))
+
+
+def test_an_fp8_cache_agrees_with_the_triton_backends(saved):
+    """That one attends to a step's own keys before it rounds them, so they differ by about what rounding costs."""
+    folder = saved("llama", head_dim=128, initializer_range=0.05).name_or_path
+    ours, theirs = (
+        run(folder, *BATCHES, kv_cache_dtype="fp8_e4m3", attention_backend=name) for name in ("kvattn", "triton")
+    )
+    assert_agree(ours, theirs)
+
+
+def test_a_deterministic_answer_has_the_same_bits_alone_and_among_others(saved):
+    folder, prompts = saved("llama", head_dim=128).name_or_path, models.prompts(150, 5, 300, 1)
+    options = {"enable_deterministic_inference": True, "chunked_prefill_size": -1, "dtype": "bfloat16"}
+    alone, together, *_ = run(folder, prompts[:1], prompts, **options)
+    assert logprobs(alone).tolist() == logprobs(together).tolist()
+
+
+def test_summary_decode_gives_in_a_graph_what_it_gives_eagerly(saved):
+    folder, options = saved("llama", head_dim=128).name_or_path, {"environment": VARIABLES}
+    assert_agree(run(folder, *BATCHES, **options), run(folder, *BATCHES, disable_cuda_graph=True, **options))

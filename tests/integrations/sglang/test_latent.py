@@ -1,0 +1,59 @@
+"""Latent models, absorbed and expanded."""
+
+import re
+import sys
+
+import pytest
+
+from kvattn import AttentionBackend
+from tests.integrations import models
+from tests.integrations.sglang import graph_hooks
+from tests.integrations.sglang.harness import answer, assert_matches, assert_refused
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 64}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "rope_parameters": YARN,  # without which SGLang has no rotary for these models on a CPU
+    "max_position_embeddings": 2560,
+    "moe_layer_freq": 1,
+    "first_k_dense_replace": 2,  # SGLang's experts need compiled kernels
+}
+MODELS = {
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT | {"q_lora_rank": 48},
+}
+
+
+def tell_each_way():
+    def attend(backend, layer, q, plan, *, attend=AttentionBackend.attend, **options):
+        if len(q) > graph_hooks.BATCH:
+            print("kvattn prefills absorbed", file=sys.stderr, flush=True)
+        return attend(backend, layer, q, plan, **options)
+
+    def attend_ragged(backend, q, k, *others, attend=AttentionBackend.attend_ragged, **options):
+        way = "in_chunks" if options.get("return_lse") else "with_the_cache" if len(k) > len(q) else "alone"
+        print(f"kvattn prefills expanded_{way}", file=sys.stderr, flush=True)
+        return attend(backend, q, k, *others, **options)
+
+    AttentionBackend.attend, AttentionBackend.attend_ragged = attend, attend_ragged
+
+
+@pytest.mark.parametrize(("kind", "graphs"), [("deepseek_v2", []), ("deepseek_v3", [graph_hooks.install])])
+def test_deepseek_matches_whichever_way_a_prompt_is_run(saved, capfd, kind, graphs):
+    # A prompt's four chunks find 0, 48, 96 and 144 tokens cached. The last shares its step with a prompt that has none.
+    model, prompts = saved(kind, **MODELS[kind]), models.prompts(160, 9, 1)
+    limits = {"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "64", "SGLANG_MAX_KV_CHUNK_CAPACITY": "150"}
+    results = answer(model.name_or_path, prompts, plugins=[tell_each_way, *graphs], environment=limits)
+    assert_matches(model, prompts, results)
+    ways = set(re.findall(r"kvattn prefills (\w+)", capfd.readouterr().err))
+    assert ways == {"expanded_alone", "absorbed", "expanded_with_the_cache", "expanded_in_chunks"}
+
+
+def test_summary_decode_is_refused(saved, capfd):
+    folder = saved("deepseek_v2", **MODELS["deepseek_v2"]).name_or_path
+    assert_refused(capfd, "ValueError: summary cannot be combined with latent", folder, environment={"KVATTN_SUMMARY_BUDGET": "128"})
