@@ -50,8 +50,10 @@ class KvattnBackend(Interface):
             latent.register_choice()
         self._add_layers(runner, asked)
 
-        # One layer speaks for all in the log line. Sharing and summaries save nothing where a row sees only recent keys.
-        far = [layer for layer, group in self._paged.items() if not (group.backend.spec.window or group.backend.spec.chunk)]
+        # One layer speaks for all in the log line. Nothing is saved where a row sees only recent keys.
+        far = [
+            layer for layer, group in self._paged.items() if not (group.backend.spec.window or group.backend.spec.chunk)
+        ]
         self._counted: RadixAttention = far[len(far) // 2] if far else None
         self._probe = self._make_probe(len(self.req_to_token_pool.req_to_token)) if asked.summary else None
 
@@ -141,7 +143,13 @@ class KvattnBackend(Interface):
     forward_decode = forward_extend
 
     def _attend_unpaged(
-        self, backend: AttentionBackend, q: torch.Tensor, k: Any, v: Any, batch: ForwardBatch, sinks: torch.Tensor | None
+        self,
+        backend: AttentionBackend,
+        q: torch.Tensor,
+        k: Any,
+        v: Any,
+        batch: ForwardBatch,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """The first layer to ask makes the plan, since a latent model decides only then how it will attend."""
         chunk, kv_lens = latent.expanded_keys(batch)

@@ -19,7 +19,7 @@ def check_model(model: torch.nn.Module) -> None:
 
 
 def has_image_spans(model: torch.nn.Module, config: Any) -> bool:
-    """Whether an image's tokens attend both ways. Such a model tells only SGLang's own backends, and its layers none."""
+    """Whether an image's tokens attend both ways. Such a model says so only to SGLang's own backends."""
     if not (config.is_multimodal and hasattr(model, "prepare_attn_masks")):
         return False
     if config.hf_config.model_type != "gemma3":

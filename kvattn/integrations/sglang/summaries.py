@@ -22,7 +22,9 @@ def memory(pool: Any, layer_id: int, backend: AttentionBackend) -> torch.Tensor 
         try:
             layers[layer_id] = torch.zeros(shape, dtype=torch.uint8, device=backend.device)
         except torch.OutOfMemoryError as error:
-            raise ValueError("kvattn's summaries do not fit beside the KV cache: lower --mem-fraction-static") from error
+            raise ValueError(
+                "kvattn's summaries do not fit beside the KV cache: lower --mem-fraction-static"
+            ) from error
     return layers[layer_id]
 
 
@@ -34,7 +36,9 @@ class Probe:
 
     def __init__(self, backend: AttentionBackend, cache: Callable[[], PagedKVCache], max_requests: int) -> None:
         spec, self._backend, self._cache, self.max_requests = backend.spec, backend, cache, max_requests
-        self._queries = torch.zeros(max_requests, spec.num_q_heads, spec.head_dim, dtype=spec.dtype, device=backend.device)
+        self._queries = torch.zeros(
+            max_requests, spec.num_q_heads, spec.head_dim, dtype=spec.dtype, device=backend.device
+        )
         self._step: tuple[Plan, int, int] | None = None
 
     def planned(self, plan: Plan, decodes: int, padding: int) -> None:

@@ -12,6 +12,7 @@ STAND_INS = str(HERE / "stand_ins")
 HAS_KERNELS = importlib.util.find_spec("sgl_kernel") is not None
 
 ON_A_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+ON_A_CPU["TORCHDYNAMO_DISABLE"] = "1"  # SGLang compiles small functions of some models, for seconds each
 AS_FOUND = {name: os.environ.get(name) for name in ON_A_CPU}
 os.environ.update(ON_A_CPU, OMP_NUM_THREADS="1")
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_TELEMETRY="1")

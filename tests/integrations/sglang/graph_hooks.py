@@ -1,4 +1,4 @@
-"""A CPU has no CUDA graphs. This backend sends each step that one would run through kvattn's hooks, padded as for it."""
+"""A CPU has no CUDA graphs. This backend sends the steps that one would run through kvattn's hooks, padded."""
 
 import copy
 

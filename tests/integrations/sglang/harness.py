@@ -53,7 +53,7 @@ def _serve(folder, options, environment, forks, use, arguments):
 def answer(folder, *batches, use=generate, plugins=(), environment=None, forks=not GPU, **options):
     """From a process of its own, since SGLang kills the one that started it if its scheduler fails.
 
-    SGLang spawns its processes, and each then spends far longer on imports than on a test. With `forks` they inherit ours.
+    SGLang spawns its processes, and each spends far longer on imports than on a test. `forks` saves that.
     """
     if forks:
         import sglang.srt.entrypoints.engine

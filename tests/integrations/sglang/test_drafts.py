@@ -15,7 +15,9 @@ from tests.integrations.sglang.harness import answer, assert_matches, assert_ref
 @pytest.mark.parametrize("graphs", [[], [graph_hooks.install]], ids=["eager", "through the graph hooks"])
 def test_a_tree_of_drafts_gives_plain_decodings_answer(saved, graphs):
     model, prompts = saved("gemma2"), models.prompts(5, 60, 22)  # the last passes its window among its drafts
-    texts = [model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0].tolist() for prompt in prompts]
+    texts = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0].tolist() for prompt in prompts
+    ]
     results = answer(
         model.name_or_path,
         prompts,

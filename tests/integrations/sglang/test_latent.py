@@ -56,4 +56,9 @@ def test_deepseek_matches_whichever_way_a_prompt_is_run(saved, capfd, kind, grap
 
 def test_summary_decode_is_refused(saved, capfd):
     folder = saved("deepseek_v2", **MODELS["deepseek_v2"]).name_or_path
-    assert_refused(capfd, "ValueError: summary cannot be combined with latent", folder, environment={"KVATTN_SUMMARY_BUDGET": "128"})
+    assert_refused(
+        capfd,
+        "ValueError: summary cannot be combined with latent",
+        folder,
+        environment={"KVATTN_SUMMARY_BUDGET": "128"},
+    )

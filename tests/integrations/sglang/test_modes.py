@@ -55,7 +55,7 @@ def test_an_fp8_cache_gives_attention_over_keys_rounded_at_each_layers_scales(sa
 
 
 def exact_products():
-    """In place of SGLang's batch-invariant products, which need a GPU. Rounding from float64 hides the order of a sum."""
+    """In place of SGLang's batch-invariant products, which need a GPU. Rounding from float64 hides a sum's order."""
     from sglang.srt import batch_invariant_ops
 
     def in_float64(function):

@@ -11,7 +11,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 
 from tests.integrations import models
-from tests.integrations.sglang.harness import answer, assert_matches, assert_refused, logprobs
+from tests.integrations.sglang.harness import answer, assert_matches, assert_refused
 
 WHOLE_PROMPTS = {"chunked_prefill_size": -1}
 
@@ -90,6 +90,8 @@ def gemma3(tmp_path_factory):
     model, special = models.gemma3_with_images(), {"boi_token": BEGIN, "eoi_token": END, "image_token": IMAGE}
     model.config.boi_token_index, model.config.eoi_token_index = BEGIN, END
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # or all images are zeros
+    model.config.vision_config.hidden_act = "quick_gelu"  # which SGLang has, whatever the config says
+    model.model.vision_tower.encoder.layers[0].mlp.activation_fn = transformers.activations.QuickGELUActivation()
     names = {BEGIN: "<start_of_image>", END: "<end_of_image>", IMAGE: "<image_soft_token>"}
     words = tokenizers.models.WordLevel({names.get(token, f"w{token}"): token for token in range(300)}, "w0")
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -111,25 +113,27 @@ def test_the_tokens_of_a_gemma_3_image_see_each_other(gemma3):
     image, (a, b, c, d, text) = [BEGIN, *4 * [IMAGE], END], models.prompts(13, 30, 2, 6, 9)
     pixels = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     # The first image is at 14 to 17, across a page's end. The last prompt finds the page cached, and not the next.
-    requests = [(a + image + b + image + c, pixels), (text, None), (a + image + d + image + c, pixels)]
+    requests = [(a + image + c, pixels[:1]), (text, None), (b + image + b + image, pixels), (a + image + d, pixels[:1])]
     inputs = [
         None if own is None else [{"format": "processor_output", "input_ids": torch.tensor([ids]), "pixel_values": own}]
         for ids, own in requests
     ]
     batches = [
-        {"input_ids": [ids for ids, _ in requests[part]], "image_data": inputs[part]} for part in (slice(2), slice(2, 3))
+        {"input_ids": [ids for ids, _ in requests[part]], "image_data": inputs[part], "top_logprobs_num": 8}
+        for part in (slice(3), slice(3, 4))
     ]
     results = answer(gemma3.name_or_path, *batches, enable_multimodal=True, **WHOLE_PROMPTS)
-    assert results[2]["meta_info"]["cached_tokens"] == 16
+    assert results[3]["meta_info"]["cached_tokens"] == 16
 
     for (prompt, own), result in zip(requests, results, strict=True):
         ids = torch.tensor([prompt + result["output_ids"]])
         both_ways, causal = (
-            gemma3(ids, own, token_type_ids=types).logits[0, len(prompt) - 1 : -1].log_softmax(-1).amax(-1)
+            gemma3(ids, own, token_type_ids=types).logits[0, len(prompt) - 1 : -1].log_softmax(-1).topk(8).values
             for types in ((ids == IMAGE).long(), torch.zeros_like(ids))
         )
-        torch.testing.assert_close(logprobs(result), both_ways, atol=1e-3, rtol=0)
-        assert own is None or (both_ways - causal).abs().max() > 5e-3
+        got = torch.tensor([[value for value, *_ in top] for top in result["meta_info"]["output_top_logprobs"]])
+        torch.testing.assert_close(got, both_ways, atol=1e-3, rtol=0)
+        assert own is None or (both_ways - causal).abs().max() > 0.01
 
 
 def test_images_are_refused_where_a_chunk_could_cut_one(gemma3, capfd):
