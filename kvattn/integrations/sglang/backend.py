@@ -38,6 +38,7 @@ class KvattnBackend(Interface):
         self.forward_metadata: dict[_LikeLayers, Plan] = {}
         self._static: dict[_LikeLayers, Plan] = {}
         self._unpaged_plans: dict[tuple[AttentionBackend, int | None], Plan] = {}
+        self._query_lens: list[int] = []
         self._paged: dict[RadixAttention, _LikeLayers] = {}
         self._unpaged: dict[RadixAttention, AttentionBackend] = {}  # encoders, and latent layers when expanded
         self._caches: dict[RadixAttention, tuple[tuple[int, int], PagedKVCache]] = {}
@@ -154,7 +155,7 @@ class KvattnBackend(Interface):
         """The first layer to ask makes the plan, since a latent model decides only then how it will attend."""
         chunk, kv_lens = latent.expanded_keys(batch)
         if (plan := self._unpaged_plans.get((backend, chunk))) is None:
-            lens, causal = step.query_lens(batch), backend.spec.causal and chunk is None
+            lens, causal = self._query_lens, backend.spec.causal and chunk is None
             metadata = AttentionMetadata(step.starts(lens), lens if kv_lens is None else kv_lens, None, causal=causal)
             plan = self._unpaged_plans[backend, chunk] = backend.plan(metadata)
         if batch.mha_return_lse:
@@ -167,9 +168,12 @@ class KvattnBackend(Interface):
             self._savings.add_missed(missed)
         self._unpaged_plans = {}
         mode, requests = batch.forward_mode, len(batch.seq_lens)
-        if mode.is_idle() or not requests or not self._paged:
+        if mode.is_idle() or not requests:
             return
-        lens, (kv_lens, longest) = step.query_lens(batch), step.kv_lens(batch)
+        self._query_lens = lens = step.query_lens(batch)
+        if not self._paged:
+            return
+        kv_lens, longest = step.kv_lens(batch)
         options: dict[str, Any] = {"max_query_len": max(lens)}
         if self._trees and mode.is_target_verify():
             options["parents"] = step.draft_parents(batch)

@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import sgl_kernel
-import triton
 
 VARIABLE = "KVATTN_TEST_ANSWERS"
 # The right tokens are nodes 2, 4 and 5. Each of the first two has a wrong sibling before it, which it must not see.
@@ -41,12 +40,6 @@ def install():
     from sglang.srt.mem_cache import allocation
     from sglang.srt.speculative import ngram_worker
 
-    def assign(requests, *others):
-        cache_locs.assign_extend_cache_locs[(len(requests),)](requests, *others, triton.next_power_of_2(len(requests)))
-
-    def verify(**arguments):
-        spec_tree.verify_tree_greedy_triton(*arguments.values())
-
     def move(addresses, strides, targets, sources):
         for address, stride in zip(addresses.tolist(), strides.tolist(), strict=True):
             rows = [ctypes.string_at(address + source * stride, stride) for source in sources.tolist()]
@@ -55,7 +48,5 @@ def install():
 
     cache_move.copy_all_layer_kv_cache_cpu = move
     ngram_worker.NgramCorpus = Drafter
-    cache_locs.assign_extend_cache_locs_cpu = assign
-    spec_tree.sgl_verify_tree_greedy_cpu = verify
-    reconstruct_tree.reconstruct_indices_from_tree_mask = reconstruct_tree.reconstruct_indices_from_tree_mask_triton
-    eagle._is_cpu = allocation._is_cpu = False  # which sends them to their Triton kernels
+    for module in (allocation, cache_locs, eagle, reconstruct_tree, spec_tree):
+        module._is_cpu, module._is_xpu = False, True  # for which each has Triton kernels, that the interpreter can run

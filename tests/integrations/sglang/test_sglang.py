@@ -1,5 +1,7 @@
 """The real SGLang engine on a CPU, against transformers' eager attention."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from kvattn.integrations.sglang.settings import Settings
 from tests.integrations import models
 from tests.integrations.sglang import graph_hooks, saved_keys
 from tests.integrations.sglang.harness import answer, assert_matches, assert_refused
+from tests.integrations.sglang.plugins import hurry_the_log_line
 
 
 @pytest.mark.checkpoint
@@ -26,20 +29,23 @@ def test_smollm2_with_chunks_mixed_batches_and_a_prefix_hit():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "shares"),
+    ("kind", "options", "hooks", "shares"),
     [
-        ("granite_swa", {"plugins": [saved_keys.install, graph_hooks.install]}, True),
-        ("gemma2", {"page_size": 1}, True),
-        ("llama", {"attention_backend": "kvattn_unshared"}, False),
+        ("granite_swa", {}, True, True),
+        ("gemma2", {"page_size": 1}, False, True),
+        ("llama", {"attention_backend": "kvattn_unshared"}, False, False),
     ],
     ids=["windows and sinks through the graph hooks", "windows and a cap in pages of one", "with sharing off"],
 )
-def test_features_and_a_prefix_that_four_requests_share(saved, capfd, kind, options, shares):
+def test_features_and_a_prefix_that_four_requests_share(saved, capfd, kind, options, hooks, shares):
     model, (prefix, *endings) = saved(kind), models.prompts(384, 1, 2, 9, 20, seed=1)
     first, second = [*models.prompts(5, 105, 1, 40, 17), prefix], [prefix + ending for ending in endings]
-    results = answer(model.name_or_path, first, second, **{"plugins": [saved_keys.install]} | options)
+    plugins = [saved_keys.install, hurry_the_log_line, *[graph_hooks.install] * hooks]
+    results = answer(model.name_or_path, first, second, plugins=plugins, log_level="info", **options)
     assert_matches(model, first + second, results)
-    assert saved_keys.most(capfd.readouterr().err) == (3 * len(prefix) if shares else 0)
+    assert saved_keys.most(errors := capfd.readouterr().err) == (3 * len(prefix) if shares else 0)
+    most = max(map(float, re.findall(r"kvattn: shared prefixes saved ([\d.]+)% of the keys", errors)))
+    assert 60 < most < 75 if shares else most == 0
 
 
 @pytest.mark.parametrize(

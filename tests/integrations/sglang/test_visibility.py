@@ -20,17 +20,33 @@ def encode(engine, batches):
     return [result["embedding"] for batch in batches for result in engine.encode(input_ids=batch)]
 
 
+def rerank(engine, batches):
+    return [result["embedding"] for batch in batches for result in engine.rerank(batch)]
+
+
+@pytest.mark.checkpoint
 @torch.no_grad()
-def test_bert_matches_on_a_ragged_batch(tmp_path):
-    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 128}
-    torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=models.VOCABULARY, initializer_range=0.12, **sizes)
-    config.position_embedding_type = "absolute"  # as published checkpoints say
-    (model := transformers.BertModel._from_config(config, attn_implementation="eager").eval()).save_pretrained(tmp_path)
-    prompts = models.prompts(5, 105, 1, 40)
-    got = torch.tensor(answer(str(tmp_path), prompts, use=encode, disable_radix_cache=True, **WHOLE_PROMPTS))
-    expected = torch.stack([model(torch.tensor([prompt])).last_hidden_state[0, 0] for prompt in prompts])
-    torch.testing.assert_close(got, torch.nn.functional.normalize(expected), atol=1e-4, rtol=0)
+def test_minilm_embeds_a_ragged_batch_as_transformers_does():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = ["Paged attention keeps keys and values in pages. " * 9, "Why?", "The capital of France is Paris."]
+    prompts = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+    got = torch.tensor(answer(name, prompts, use=encode, disable_radix_cache=True, **WHOLE_PROMPTS))
+    # SGLang pools by the first token, whatever the checkpoint says.
+    firsts = torch.stack([model(torch.tensor([prompt])).last_hidden_state[0, 0] for prompt in prompts])
+    torch.testing.assert_close(got, torch.nn.functional.normalize(firsts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.checkpoint
+@torch.no_grad()
+def test_a_cross_encoder_scores_as_transformers_does():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    pairs = [["Where is the Louvre?", text] for text in ("It is a museum in Paris.", "Pages hold keys. " * 20)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")
+    got = answer(name, pairs, use=rerank, skip_tokenizer_init=False, disable_radix_cache=True, **WHOLE_PROMPTS)
+    expected = model(**tokenizer(*map(list, zip(*pairs, strict=True)), padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(torch.tensor(got).flatten(), expected.flatten(), atol=1e-3, rtol=0)
 
 
 def attend_both_ways():
