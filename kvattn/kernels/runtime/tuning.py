@@ -89,7 +89,7 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
 def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
     """On Hopper, four warps hold the sums of 16 heads, and two such programs share a processor. Eight warps hold 64."""
     roomy = gpu.hopper and not v.fp32
-    tallest = 64 if roomy and v.group > 16 else 16
+    tallest = 64 if roomy and v.group > 32 else 16
     heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
     tile = Tile(max(triton.next_power_of_2(heads), 16), heads, 32 if roomy else _keys(v, gpu))
     warps, per_processor = (8, 1) if tile.rows > 16 else (4, 2)
@@ -133,13 +133,15 @@ def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
 
 
 def score(v: Variant, gpu: Gpu) -> ScoreSettings:
-    heads, width = min(max(triton.next_power_of_2(v.group), 4), 8), max(v.head_width, 32)
+    """Decoding a summary is most of the work, so drafts join one pass as more heads."""
+    members, width = v.group * v.sparse_len, max(v.head_width, 32)
+    heads = min(max(triton.next_power_of_2(members), 4), 16 if v.sparse_len > 1 and width <= 128 and gpu.hopper else 8)
     tile_bytes = SCORE_TILE * v.summary_rows * width
     unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
     # With four warps, Blackwell's products would go through tensor memory, which takes minutes to compile.
     warps = 2 if gpu.at_least(100) else 4
     per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
-    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(v.group, heads)), 1)
+    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(members, heads)), 1)
     stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
     return ScoreSettings(ScoreShape(heads, width, gpu.hopper, unrolled), Options(warps, stages), workers)
 
