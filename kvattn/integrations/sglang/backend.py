@@ -56,7 +56,9 @@ class KvattnBackend(Interface):
             layer for layer, group in self._paged.items() if not (group.backend.spec.window or group.backend.spec.chunk)
         ]
         self._counted: RadixAttention = far[len(far) // 2] if far else None
-        self._probe = self._make_probe(len(self.req_to_token_pool.req_to_token)) if asked.summary else None
+        self._probe: summaries.Probe | None = None
+        if asked.summary:
+            self._make_probe(len(self.req_to_token_pool.req_to_token) * (1 + asked.summary.max_drafts))
 
     def _add_layers(self, runner: Any, asked: settings.Settings) -> None:
         backends: dict[tuple[AttentionSpec, bool], AttentionBackend] = {}
@@ -82,11 +84,11 @@ class KvattnBackend(Interface):
                 if new:
                     backend.warm_up(sinks=sinks, return_lse=mla, ragged=True)
 
-    def _make_probe(self, requests: int) -> summaries.Probe:
+    def _make_probe(self, tokens: int) -> None:
         if self._counted is None:
             raise ValueError("kvattn's summary decode needs a layer that has a cache, and neither a window nor chunks")
         layer = self._counted
-        return summaries.Probe(self._paged[layer].backend, functools.partial(self._cache, layer), requests)
+        self._probe = summaries.Probe(self._paged[layer].backend, functools.partial(self._cache, layer), tokens)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self._plan(forward_batch, {})
@@ -96,8 +98,8 @@ class KvattnBackend(Interface):
         for group in self._paged.values():
             if group not in self._static:
                 self._static[group] = group.backend.static_plan(max_bs, max_num_tokens, longest, max_query_len=width)
-        if self._probe and self._probe.max_requests < max_bs:
-            self._probe = self._make_probe(max_bs)
+        if self._probe and self._probe.max_tokens < max_num_tokens:
+            self._make_probe(max_num_tokens)
 
     def init_forward_metadata_out_graph(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
         """Ahead of each capture and each replay of a graph that decodes, or that verifies drafts."""
@@ -137,7 +139,7 @@ class KvattnBackend(Interface):
         elif backend.spec.summary:  # the model's rotary kernel may have stored the keys
             slots = self.runner_ids.ids_in(group.pool, forward_batch.out_cache_loc)
             backend.refresh_summaries(0, slots // self._page_size, cache=cache)
-        if self._probe and layer is self._counted and forward_batch.forward_mode.is_decode():
+        if self._probe and layer is self._counted and step.generates(forward_batch):
             self._probe.keep(q)
         return backend.attend(0, q, self.forward_metadata[group], sinks=sinks, cache=cache).flatten(1)
 
@@ -179,7 +181,7 @@ class KvattnBackend(Interface):
             options["parents"] = step.draft_parents(batch)
         if self._spans:
             options["spans"] = step.image_spans(batch)
-        if self._probe and not mode.is_decode():  # where a prompt's chunk of one token would pass for a decode
+        if self._probe and not step.generates(batch):  # where a prompt's short chunk would pass for a decode
             options["force_dense"] = [True] * requests
         first_slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, : longest : self._page_size]
         self.forward_metadata = {}
@@ -190,8 +192,8 @@ class KvattnBackend(Interface):
         if served and self._counted:
             self._savings.add(self.forward_metadata[self._paged[self._counted]])
         if self._probe:
-            plan, padding = self.forward_metadata[self._paged[self._counted]], getattr(batch, "num_padding", None)
-            self._probe.planned(plan, requests if served and mode.is_decode() else 0, padding or 0)
+            tokens = sum(lens) if served and step.generates(batch) else 0
+            self._probe.planned(self.forward_metadata[self._paged[self._counted]], tokens)
 
     def _cache(self, layer: RadixAttention) -> PagedKVCache:
         stored = self.kv_layers.read(layer.layer_id)  # waits, if the layer is being loaded from a slower tier

@@ -7,6 +7,11 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.utils import is_cpu
 
 
+def generates(batch: ForwardBatch) -> bool:
+    """Whether the step holds no prompt, and so is of a kind that graphs replay."""
+    return bool(batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify())
+
+
 def query_lens(batch: ForwardBatch) -> list[int]:
     mode, requests = batch.forward_mode, len(batch.seq_lens)
     if mode.is_decode():

@@ -1,5 +1,6 @@
 """What the engine was asked for, and whether kvattn can serve it."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -57,6 +58,8 @@ def read(runner: Any, share_prefixes: bool) -> Settings:
         need_whole_prompts("deterministic inference")
     if summary := summary_from(os.environ):
         _check_summary(runner)
+        if algorithm:  # so that an answer does not depend on what was drafted
+            summary = dataclasses.replace(summary, max_drafts=get_spec().speculative_num_draft_tokens - 1)
     chunk = runner.attention_chunk_size
     return Settings(runner.dtype, runner.kv_cache_dtype, share_prefixes, deterministic, chunk, summary)
 
@@ -113,7 +116,8 @@ def _check_summary(runner: Any) -> None:
     refuse(
         "kvattn's summary decode cannot be combined with {}",
         {
-            "speculative decoding": get_spec().speculative_algorithm,
+            "trees of drafts, which move without their summaries when accepted": drafts_may_branch(),
+            "adaptive speculation, which changes the number of drafts": get_spec().speculative_adaptive,
             "a second tier of cache, which moves pages without their summaries": (
                 any(tiers) or memory.enable_unified_cache_external_linker
             ),

@@ -29,29 +29,29 @@ def memory(pool: Any, layer_id: int, backend: AttentionBackend) -> torch.Tensor 
 
 
 class Probe:
-    """Keeps one layer's latest decode queries, so that it can be asked afterwards what their step missed.
+    """Keeps one layer's latest queries, so that it can be asked afterwards what their step missed.
 
     No Python runs inside a graph's replay, and asking there would cost every step.
     """
 
-    def __init__(self, backend: AttentionBackend, cache: Callable[[], PagedKVCache], max_requests: int) -> None:
-        spec, self._backend, self._cache, self.max_requests = backend.spec, backend, cache, max_requests
+    def __init__(self, backend: AttentionBackend, cache: Callable[[], PagedKVCache], max_tokens: int) -> None:
+        spec, self._backend, self._cache, self.max_tokens = backend.spec, backend, cache, max_tokens
         self._queries = torch.zeros(
-            max_requests, spec.num_q_heads, spec.head_dim, dtype=spec.dtype, device=backend.device
+            max_tokens, spec.num_q_heads, spec.head_dim, dtype=spec.dtype, device=backend.device
         )
         self._step: tuple[Plan, int, int] | None = None
 
-    def planned(self, plan: Plan, decodes: int, padding: int) -> None:
-        """`decodes` counts the padding too, and is 0 for any other kind of step."""
-        self._step = (plan, decodes, decodes - padding) if padding < decodes <= self.max_requests else None
+    def planned(self, plan: Plan, tokens: int) -> None:
+        """`tokens` is 0 for a step that is not to be asked about."""
+        self._step = (plan, tokens) if 0 < tokens <= self.max_tokens else None
 
     def keep(self, q: torch.Tensor) -> None:
-        self._queries[: len(q)] = q[: self.max_requests]
+        self._queries[: len(q)] = q[: self.max_tokens]
 
     def missed(self) -> torch.Tensor | None:
-        """Of the step that has just run, if that was a decode. Call it before the next is planned."""
+        """Of the step that has just run, if it held no prompt. Call it before the next is planned."""
         if self._step is None:
             return None
-        (plan, rows, live), self._step = self._step, None
-        q = self._queries[:rows]
-        return self._backend.summary_decode(0, q, plan, return_selection=True, cache=self._cache())[-1][:live]
+        (plan, tokens), self._step = self._step, None
+        q = self._queries[:tokens]
+        return self._backend.summary_decode(0, q, plan, return_selection=True, cache=self._cache())[-1]

@@ -13,11 +13,21 @@ VARIABLE = "KVATTN_TEST_ANSWERS"
 PARENTS, RIGHT = [-1, 0, 0, 2, 2, 4], [2, 4, 5]
 
 
+def from_a_model(folder, steps=2, breadth=1):
+    return {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": folder,
+        "speculative_num_steps": steps,
+        "speculative_eagle_topk": breadth,
+        "speculative_num_draft_tokens": 1 + steps * breadth,
+    }
+
+
 class Drafter:
     """In place of the n-gram corpus, which takes a C++ compiler."""
 
     def __init__(self, **settings):
-        self.texts = json.loads(os.environ[VARIABLE])
+        self.texts = json.loads(os.environ.get(VARIABLE, "[]"))
         self.mask = np.eye(len(PARENTS), dtype=bool)
         for node, parent in enumerate(PARENTS[1:], 1):
             self.mask[node] |= self.mask[parent]

@@ -47,6 +47,5 @@ def test_parents_are_read_from_the_mask_that_eagle_builds_with_a_request_of_padd
 
 def test_a_draft_model_is_told_to_take_another_backend(saved, capfd):
     folder = saved("llama").name_or_path
-    steps = {"speculative_num_steps": 2, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 3}
-    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": folder, **steps}
-    assert_refused(capfd, "--speculative-draft-attention-backend triton", folder, plugins=[drafts.install], **options)
+    message = "--speculative-draft-attention-backend triton"
+    assert_refused(capfd, message, folder, plugins=[drafts.install], **drafts.from_a_model(folder))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.integrations import models
+from tests.integrations.sglang import drafts
 from tests.integrations.sglang.harness import GREEDY, answer, logprobs
 from tests.integrations.sglang.test_latent import MODELS
 from tests.integrations.sglang.test_summary import VARIABLES
@@ -70,14 +71,7 @@ def test_it_agrees_with_the_triton_backend(saved, capfd, kind, shape, options):
 @pytest.mark.parametrize(("breadth", "page_size"), [(1, 16), (2, 1)], ids=["chains", "trees"])
 def test_a_draft_model_changes_no_answer(saved, breadth, page_size):
     folder = saved("llama", head_dim=128).name_or_path
-    drafter = {
-        "speculative_algorithm": "STANDALONE",
-        "speculative_draft_model_path": folder,
-        "speculative_draft_attention_backend": "triton",
-        "speculative_num_steps": 3,
-        "speculative_eagle_topk": breadth,
-        "speculative_num_draft_tokens": 1 + 3 * breadth,
-    }
+    drafter = drafts.from_a_model(folder, 3, breadth) | {"speculative_draft_attention_backend": "triton"}
     ours = run(folder, *BATCHES, page_size=page_size, **drafter)
     assert min(result["meta_info"]["spec_verify_ct"] for result in ours) < GREEDY["max_new_tokens"] / 2
     assert_agree(ours, run(folder, *BATCHES, attention_backend="triton"))

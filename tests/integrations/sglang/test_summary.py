@@ -13,7 +13,7 @@ from kvattn import SummaryDecode
 from kvattn.integrations.sglang.settings import summary_from
 from kvattn.integrations.transformers import enable
 from tests.integrations import models
-from tests.integrations.sglang import graph_hooks
+from tests.integrations.sglang import drafts, graph_hooks
 from tests.integrations.sglang.harness import answer, assert_refused, expected_logprobs, logprobs
 from tests.integrations.sglang.plugins import hurry_the_log_line
 
@@ -47,6 +47,19 @@ def test_decodes_are_sparse_and_prompts_are_not(saved, capfd, kind, plugins):
     assert 40 < max(float(saved) for saved, _ in lines) < 100 * (1 - 80 / 297)
     assert all(0 < float(missed) < 100 for _, missed in lines)
     assert results[1]["meta_info"]["cached_tokens"] == 192
+    assert_sparse(model, prompts, results)
+
+
+def test_a_draft_models_chains_change_no_sparse_answer(saved):
+    model, prompts = saved("llama", num_attention_heads=2, num_key_value_heads=1), models.prompts(140, 9)
+    options = {"environment": VARIABLES, "plugins": [drafts.install, graph_hooks.install], "chunked_prefill_size": -1}
+    drafter = drafts.from_a_model(model.name_or_path) | {"speculative_draft_attention_backend": "triton"}
+    results = answer(model.name_or_path, prompts, **options, **drafter)
+    assert_sparse(model, prompts, results)
+    assert results[1]["meta_info"]["spec_verify_ct"] == 3  # it is short, so every draft is right
+
+
+def assert_sparse(model, prompts, results):
     got = torch.cat([logprobs(result) for result in results])
     assert (got - expected_logprobs(model, prompts, results)).abs().max() > 0.02
 
@@ -80,8 +93,9 @@ def test_a_bad_setting_is_refused(variables, message):
     ("options", "message"),
     [
         ({"page_size": 1}, "page_size must be a multiple of summary.block_size"),
+        ({"speculative_algorithm": "NGRAM", "speculative_ngram_max_bfs_breadth": 1}, "trees of drafts"),
         ({"prefill_attention_backend": "torch_native"}, "another backend for prefill or decode"),
     ],
 )
 def test_an_engine_whose_pages_would_lack_summaries_is_refused(saved, capfd, options, message):
-    assert_refused(capfd, message, saved("llama").name_or_path, environment=VARIABLES, **options)
+    assert_refused(capfd, message, saved("llama").name_or_path, environment=VARIABLES, plugins=[drafts.install], **options)
