@@ -9,6 +9,7 @@ the results are merged. Only the page being filled is rewritten, from float32 co
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -116,7 +117,7 @@ class PathDecoder:
             return q.new_empty(0, spec.num_q_heads, spec.value_dim)
         segments = len(states) * (max(len(state.frames) for state in states) + 1)
         checks.integer("requests times segments (use larger pages)", segments, 1, checks.MAX_REQUESTS)
-        tables = self._pages.grow(dict.fromkeys(requests, 1)).block_table
+        tables: Any = self._pages.grow(dict.fromkeys(requests, 1)).block_table
 
         w, beta = w.float()[:, None], beta.float()[:, None]
         frames = _turn(pad_sequence([state.frames for state in states], True), w[..., None, :], beta[..., None])
