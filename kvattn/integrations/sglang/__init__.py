@@ -18,6 +18,7 @@ def register() -> None:
 
     choices.add_attention_backend_choices(list(NAMES))
     choices.add_deterministic_attention_backend_choices(list(NAMES))
+    choices.add_radix_supported_deterministic_attention_backend_choices(list(NAMES))
     for name, share_prefixes in NAMES.items():
         choices.add_chunked_prefix_cache_attention_backend(name)
         register_attention_backend(name)(functools.partial(_create, share_prefixes=share_prefixes))

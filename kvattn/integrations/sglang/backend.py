@@ -14,7 +14,15 @@ from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCa
 from kvattn.integrations.savings import Savings
 from kvattn.integrations.sglang import batch as step
 from kvattn.integrations.sglang import latent, settings, summaries
-from kvattn.integrations.sglang.layer import check_model, has_image_spans, has_sinks, is_causal, spec_of, wrap
+from kvattn.integrations.sglang.layer import (
+    check_model,
+    has_image_spans,
+    has_sinks,
+    is_causal,
+    sees_every_key,
+    spec_of,
+    wrap,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,15 +54,13 @@ class KvattnBackend(Interface):
 
         self._trees, self._spans = settings.drafts_may_branch(), has_image_spans(runner.model, runner.model_config)
         if self._spans:
-            settings.need_whole_prompts("images whose tokens attend both ways")
+            settings.need_whole_images()
         if runner.use_mla_backend:
             latent.register_choice()
         self._add_layers(runner, asked)
 
         # One layer speaks for all in the log line. Nothing is saved where a row sees only recent keys.
-        far = [
-            layer for layer, group in self._paged.items() if not (group.backend.spec.window or group.backend.spec.chunk)
-        ]
+        far = [layer for layer, group in self._paged.items() if sees_every_key(group.backend.spec)]
         self._counted: RadixAttention = far[len(far) // 2] if far else None
         self._probe: summaries.Probe | None = None
         if asked.summary:

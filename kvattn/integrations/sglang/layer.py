@@ -36,6 +36,10 @@ def is_causal(layer: RadixAttention) -> bool:
     return layer.attn_type == AttentionType.DECODER
 
 
+def sees_every_key(spec: AttentionSpec) -> bool:
+    return spec.window is None and spec.chunk is None
+
+
 def spec_of(layer: RadixAttention, settings: Settings, *, paged: bool = True, latent: bool = False) -> AttentionSpec:
     """Raises ValueError for a layer that kvattn cannot serve. SGLang rotates queries and keys itself."""
     dtype, kv_dtype = settings.dtype, settings.kv_dtype if paged else settings.dtype
@@ -67,7 +71,7 @@ def spec_of(layer: RadixAttention, settings: Settings, *, paged: bool = True, la
         chunk=chunk,
         soft_cap=layer.logit_cap or None,
         summary=settings.summary if paged and window is None and chunk is None else None,
-        batch_invariant=settings.batch_invariant,
+        step_invariant=settings.deterministic,  # since a request's neighbours decide where its prompt is cut
         share_prefixes=settings.share_prefixes,
     )
 

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     kv_dtype: torch.dtype
     share_prefixes: bool = True
-    batch_invariant: bool = False
+    deterministic: bool = False
     chunk: int | None = None
     summary: SummaryDecode | None = None
 
@@ -54,8 +54,6 @@ def read(runner: Any, share_prefixes: bool) -> Settings:
             "unified memory": runner.runner_ids.is_translating,
         },
     )
-    if deterministic:
-        need_whole_prompts("deterministic inference")
     if summary := summary_from(os.environ):
         _check_summary(runner)
         if algorithm:  # so that an answer does not depend on what was drafted
@@ -83,9 +81,9 @@ def drafts_may_branch() -> bool:
     return get_spec().speculative_algorithm == "NGRAM" or (get_spec().speculative_eagle_topk or 1) > 1
 
 
-def need_whole_prompts(feature: str) -> None:
+def need_whole_images() -> None:
     if _cuts_prompts():
-        raise ValueError(f"kvattn needs each prompt in one step for {feature}: pass --chunked-prefill-size -1")
+        raise ValueError("an image's tokens attend both ways, and a chunk could cut it: pass --chunked-prefill-size -1")
 
 
 def need_encoder(runner: Any) -> None:
@@ -117,6 +115,7 @@ def _check_summary(runner: Any) -> None:
         "kvattn's summary decode cannot be combined with {}",
         {
             "trees of drafts, which move without their summaries when accepted": drafts_may_branch(),
+            "deterministic inference": get_exec().deterministic.enable_deterministic_inference,
             "adaptive speculation, which changes the number of drafts": get_spec().speculative_adaptive,
             "a second tier of cache, which moves pages without their summaries": (
                 any(tiers) or memory.enable_unified_cache_external_linker

@@ -66,7 +66,8 @@ def answer(folder, *batches, use=generate, plugins=(), environment=None, forks=n
 def assert_refused(capfd, message, folder, **options):
     with pytest.raises((BrokenProcessPool, RuntimeError)):
         answer(folder, **options)
-    assert message in (errors := capfd.readouterr().err), errors
+    errors = capfd.readouterr().err
+    assert message in errors, errors
 
 
 def logprobs(result):

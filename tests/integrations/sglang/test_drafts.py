@@ -10,11 +10,17 @@ from kvattn.integrations.sglang.batch import parents
 from tests.integrations import models
 from tests.integrations.sglang import drafts, graph_hooks
 from tests.integrations.sglang.harness import answer, assert_matches, assert_refused
+from tests.integrations.sglang.test_latent import MODELS
 
 
-@pytest.mark.parametrize("graphs", [[], [graph_hooks.install]], ids=["eager", "through the graph hooks"])
-def test_a_tree_of_drafts_gives_plain_decodings_answer(saved, graphs):
-    model, prompts = saved("gemma2"), models.prompts(5, 60, 22)  # the last passes its window among its drafts
+@pytest.mark.parametrize(
+    ("kind", "graphs"),
+    [("deepseek_v3", []), ("gemma2", [graph_hooks.install])],
+    ids=["latent", "in a window, through the graph hooks"],
+)
+def test_a_tree_of_drafts_gives_plain_decodings_answer(saved, kind, graphs):
+    model = saved(kind, **MODELS.get(kind, {}))
+    prompts = models.prompts(5, 60, 22)  # the last passes the window among its drafts
     texts = [
         model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0].tolist() for prompt in prompts
     ]

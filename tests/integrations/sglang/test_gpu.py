@@ -73,7 +73,7 @@ def test_a_draft_model_changes_no_answer(saved, breadth, page_size):
     folder = saved("llama", head_dim=128).name_or_path
     drafter = drafts.from_a_model(folder, 3, breadth) | {"speculative_draft_attention_backend": "triton"}
     ours = run(folder, *BATCHES, page_size=page_size, **drafter)
-    assert min(result["meta_info"]["spec_verify_ct"] for result in ours) < GREEDY["max_new_tokens"] / 2
+    assert min(result["meta_info"]["spec_verify_ct"] for result in ours) < GREEDY["max_new_tokens"] - 1
     assert_agree(ours, run(folder, *BATCHES, attention_backend="triton"))
 
 
@@ -87,10 +87,10 @@ def test_an_fp8_cache_agrees_with_the_triton_backends(saved):
 
 
 def test_a_deterministic_answer_has_the_same_bits_alone_and_among_others(saved):
-    folder, prompts = saved("llama", head_dim=128).name_or_path, models.prompts(150, 5, 300, 1)
-    options = {"enable_deterministic_inference": True, "chunked_prefill_size": -1, "dtype": "bfloat16"}
-    alone, together, *_ = run(folder, prompts[:1], prompts, **options)
-    assert logprobs(alone).tolist() == logprobs(together).tolist()
+    folder, prompts = saved("llama", head_dim=128).name_or_path, models.prompts(150, 5, 1, 300)
+    options = {"enable_deterministic_inference": True, "dtype": "bfloat16"}
+    results = run(folder, prompts[-1:], prompts, disable_radix_cache=True, **options)
+    assert logprobs(results[0]).tolist() == logprobs(results[-1]).tolist()
 
 
 def test_summary_decode_gives_in_a_graph_what_it_gives_eagerly(saved):

@@ -1,30 +1,45 @@
 """The engine's modes: an fp8 cache, deterministic inference, and two workers."""
 
 import copy
-import inspect
+import itertools
 
+import pytest
 import torch
-import transformers
 from sglang.srt.layers.radix_attention import RadixAttention
-from transformers.masking_utils import eager_mask
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
+from transformers.models.llama import modeling_llama
 
 from kvattn.integrations.sglang.backend import KvattnBackend
 from tests.integrations import models
-from tests.integrations.sglang.harness import answer, assert_matches, assert_refused, expected_logprobs, logprobs
+from tests.integrations.sglang.harness import answer, assert_matches, expected_logprobs, generate, logprobs
 from tests.integrations.sglang.plugins import replace_backend
+from tests.integrations.sglang.test_latent import MODELS
 
 SCALES = [(0.02, 0.7), (0.03, 0.11)]  # each layer's, for keys and for values
 
 
-def round_to_fp8(model):
-    def rounding(module, q, k, v, *others, **options):
-        pairs = zip((k, v), SCALES[module.layer_idx], strict=True)
-        k, v = ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for x, scale in pairs)
-        return inspect.getmodule(module).eager_attention_forward(module, q, k, v, *others, **options)
+def rounded(x, scale):
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
-    transformers.AttentionInterface.register("fp8", rounding)
-    transformers.AttentionMaskInterface.register("fp8", eager_mask)
-    model.set_attn_implementation("fp8")
+
+def round_heads(model, monkeypatch):
+    def attend(module, q, k, v, *others, attend=modeling_llama.eager_attention_forward, **options):
+        return attend(module, q, *map(rounded, (k, v), SCALES[module.layer_idx]), *others, **options)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", attend)
+
+
+def round_latents(model, monkeypatch):
+    """The key's scale serves the whole row."""
+    for layer, (scale, _) in zip(model.model.layers, SCALES, strict=True):
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *call, scale=scale: rounded(call[2], scale))
+    scales = itertools.cycle(SCALES)
+
+    def rotate(*arguments, rotate=modeling_deepseek_v3.apply_rotary_pos_emb_interleave):
+        q, k = rotate(*arguments)
+        return q, rounded(k, next(scales)[0])
+
+    monkeypatch.setattr(modeling_deepseek_v3, "apply_rotary_pos_emb_interleave", rotate)
 
 
 def with_an_fp8_pool():
@@ -44,14 +59,15 @@ def with_an_fp8_pool():
     replace_backend(create)
 
 
-def test_an_fp8_cache_gives_attention_over_keys_rounded_at_each_layers_scales(saved):
-    model, prompts = saved("llama"), models.prompts(5, 60, 22)
+@pytest.mark.parametrize(("kind", "round_keys"), [("llama", round_heads), ("deepseek_v3", round_latents)])
+def test_an_fp8_cache_gives_attention_over_keys_rounded_at_each_layers_scales(saved, monkeypatch, kind, round_keys):
+    model, prompts = saved(kind, **MODELS.get(kind, {})), models.prompts(5, 60, 22)
     results = answer(model.name_or_path, prompts, plugins=[with_an_fp8_pool])
     plain = expected_logprobs(model, prompts, results)
-    round_to_fp8(model)
-    rounded = expected_logprobs(model, prompts, results)
+    round_keys(model, monkeypatch)
+    expected = expected_logprobs(model, prompts, results)
     # The two can round a borderline value differently, so they are compared by the error that rounding explains.
-    assert (torch.cat([logprobs(result) for result in results]) - rounded).norm() < (plain - rounded).norm() / 10
+    assert (torch.cat([logprobs(result) for result in results]) - expected).norm() < (plain - expected).norm() / 10
 
 
 def exact_products():
@@ -59,26 +75,34 @@ def exact_products():
     from sglang.srt import batch_invariant_ops
 
     def in_float64(function):
-        return lambda *tensors: function(*(x if x is None else x.double() for x in tensors)).to(tensors[0].dtype)
+        def call(*tensors, out=None):
+            result = function(*(x if x is None else x.double() for x in tensors)).to(tensors[0].dtype)
+            return result if out is None else out.copy_(result)
+
+        return call
 
     def enable():
         torch.nn.functional.linear = in_float64(torch.nn.functional.linear)
-        torch.matmul = in_float64(torch.matmul)
+        torch.matmul, torch.bmm = in_float64(torch.matmul), in_float64(torch.bmm)
 
     batch_invariant_ops.enable_batch_invariant_mode = enable
 
 
-def test_a_deterministic_answer_has_the_same_bits_alone_and_among_others(saved):
-    model, prompts = saved("llama"), models.prompts(150, 5, 300, 1)
-    options = {"enable_deterministic_inference": True, "chunked_prefill_size": -1, "plugins": [exact_products]}
-    alone, *together = answer(model.name_or_path, prompts[:1], prompts, **options)
-    assert_matches(model, prompts, together)
-    assert logprobs(alone).tolist() == logprobs(together[0]).tolist()
+def forget_the_first(engine, batches):
+    first = generate(engine, batches[:1])
+    engine.flush_cache()
+    return first + generate(engine, batches[1:])
 
 
-def test_deterministic_inference_is_refused_where_neighbours_decide_how_a_prompt_is_cut(saved, capfd):
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_a_deterministic_answer_has_the_same_bits_alone_among_others_and_from_the_cache(saved, kind):
+    model, (other, prompt, short) = saved(kind, **MODELS.get(kind, {})), models.prompts(21, 150, 1)
+    prompts = [prompt, other, prompt, short, prompt]  # behind the other, it is cut in other places
     options = {"enable_deterministic_inference": True, "plugins": [exact_products]}
-    assert_refused(capfd, "pass --chunked-prefill-size -1", saved("llama").name_or_path, **options)
+    results = answer(model.name_or_path, prompts[:1], prompts[1:4], prompts[4:], use=forget_the_first, **options)
+    assert_matches(model, prompts, results)
+    assert [result["meta_info"]["cached_tokens"] for result in results[::2]] == [0, 0, 144]
+    assert len({tuple(logprobs(result).tolist()) for result in results[::2]}) == 1
 
 
 def test_two_workers_each_take_half_of_the_heads(saved):

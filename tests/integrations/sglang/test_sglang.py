@@ -43,7 +43,8 @@ def test_features_and_a_prefix_that_four_requests_share(saved, capfd, kind, opti
     plugins = [saved_keys.install, hurry_the_log_line, *[graph_hooks.install] * hooks]
     results = answer(model.name_or_path, first, second, plugins=plugins, log_level="info", **options)
     assert_matches(model, first + second, results)
-    assert saved_keys.most(errors := capfd.readouterr().err) == (3 * len(prefix) if shares else 0)
+    errors = capfd.readouterr().err
+    assert saved_keys.most(errors) == (3 * len(prefix) if shares else 0)
     most = max(map(float, re.findall(r"kvattn: shared prefixes saved ([\d.]+)% of the keys", errors)))
     assert 60 < most < 75 if shares else most == 0
 

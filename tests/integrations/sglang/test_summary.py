@@ -56,7 +56,7 @@ def test_a_draft_models_chains_change_no_sparse_answer(saved):
     drafter = drafts.from_a_model(model.name_or_path) | {"speculative_draft_attention_backend": "triton"}
     results = answer(model.name_or_path, prompts, **options, **drafter)
     assert_sparse(model, prompts, results)
-    assert results[1]["meta_info"]["spec_verify_ct"] == 3  # it is short, so every draft is right
+    assert results[0]["meta_info"]["spec_verify_ct"] < 7  # so a sparse draft was accepted
 
 
 def assert_sparse(model, prompts, results):
@@ -98,4 +98,6 @@ def test_a_bad_setting_is_refused(variables, message):
     ],
 )
 def test_an_engine_whose_pages_would_lack_summaries_is_refused(saved, capfd, options, message):
-    assert_refused(capfd, message, saved("llama").name_or_path, environment=VARIABLES, plugins=[drafts.install], **options)
+    assert_refused(
+        capfd, message, saved("llama").name_or_path, environment=VARIABLES, plugins=[drafts.install], **options
+    )
