@@ -39,7 +39,7 @@ class Probe:
         self._queries = torch.zeros(
             max_tokens, spec.num_q_heads, spec.head_dim, dtype=spec.dtype, device=backend.device
         )
-        self._step: tuple[Plan, int, int] | None = None
+        self._step: tuple[Plan, int] | None = None
 
     def planned(self, plan: Plan, tokens: int) -> None:
         """`tokens` is 0 for a step that is not to be asked about."""

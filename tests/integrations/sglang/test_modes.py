@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 
 import pytest
 import torch
@@ -76,6 +77,8 @@ def exact_products():
 
     def in_float64(function):
         def call(*tensors, out=None):
+            if sys._getframe(1).f_globals["__name__"].startswith("kvattn."):  # whose order is under test
+                return function(*tensors, out=out)
             result = function(*(x if x is None else x.double() for x in tensors)).to(tensors[0].dtype)
             return result if out is None else out.copy_(result)
 
