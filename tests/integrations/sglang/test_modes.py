@@ -11,6 +11,8 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3
 from transformers.models.llama import modeling_llama
 
 from kvattn.integrations.sglang.backend import KvattnBackend
+from kvattn.integrations.sglang.layer import spec_of
+from kvattn.integrations.sglang.settings import Settings
 from tests.integrations import models
 from tests.integrations.sglang.harness import answer, assert_matches, expected_logprobs, generate, logprobs
 from tests.integrations.sglang.plugins import replace_backend
@@ -99,13 +101,19 @@ def forget_the_first(engine, batches):
 
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
 def test_a_deterministic_answer_has_the_same_bits_alone_among_others_and_from_the_cache(saved, kind):
-    model, (other, prompt, short) = saved(kind, **MODELS.get(kind, {})), models.prompts(21, 150, 1)
+    model, (other, prompt, short) = saved(kind, **MODELS.get(kind, {})), models.prompts(21, 55, 1)
     prompts = [prompt, other, prompt, short, prompt]  # behind the other, it is cut in other places
     options = {"enable_deterministic_inference": True, "plugins": [exact_products]}
     results = answer(model.name_or_path, prompts[:1], prompts[1:4], prompts[4:], use=forget_the_first, **options)
     assert_matches(model, prompts, results)
-    assert [result["meta_info"]["cached_tokens"] for result in results[::2]] == [0, 0, 144]
+    assert [result["meta_info"]["cached_tokens"] for result in results[::2]] == [0, 0, 48]
     assert len({tuple(logprobs(result).tolist()) for result in results[::2]}) == 1
+
+
+def test_deterministic_inference_asks_for_bits_that_do_not_depend_on_where_a_prompt_is_cut():
+    """On a CPU, batch invariance alone would pass the test above."""
+    settings = Settings(torch.bfloat16, torch.bfloat16, deterministic=True)
+    assert spec_of(RadixAttention(4, 64, 0.125, 2, 0), settings).step_invariant
 
 
 def test_two_workers_each_take_half_of_the_heads(saved):
