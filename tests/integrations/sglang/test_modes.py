@@ -111,7 +111,7 @@ def test_a_deterministic_answer_has_the_same_bits_alone_among_others_and_from_th
 
 
 def test_deterministic_inference_asks_for_bits_that_do_not_depend_on_where_a_prompt_is_cut():
-    """On a CPU, batch invariance alone would pass the test above."""
+    """On a CPU, the test above passes without it too. Only the one in test_gpu.py can tell."""
     settings = Settings(torch.bfloat16, torch.bfloat16, deterministic=True)
     assert spec_of(RadixAttention(4, 64, 0.125, 2, 0), settings).step_invariant
 
