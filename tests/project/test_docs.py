@@ -52,7 +52,7 @@ def test_api_page_has_todays_signatures():
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
-    for name, anchor in re.findall(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+    for name, anchor in re.findall(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)[) ]", page.read_text(encoding="utf-8")):
         target = page.parent / (name or page.name)
         assert target.exists()
         if anchor:

@@ -1,12 +1,15 @@
 """The real SGLang engine on a CPU, against transformers' eager attention."""
 
 import re
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 from sglang.srt.layers.radix_attention import RadixAttention
 
+from kvattn.integrations.sglang import settings
 from kvattn.integrations.sglang.layer import spec_of
 from kvattn.integrations.sglang.settings import Settings
 from tests.integrations import models
@@ -60,6 +63,31 @@ def test_features_and_a_prefix_that_four_requests_share(saved, capfd, kind, opti
 def test_a_layer_that_it_cannot_serve_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         spec_of(RadixAttention(4, 64, 0.125, 2, 0, **options), Settings(torch.bfloat16, torch.bfloat16))
+
+
+def with_an_indexer():
+    settings.is_deepseek_dsa = lambda _: True
+
+
+def on_one_of_two_ranks():
+    settings.get_parallel = lambda: SimpleNamespace(dcp_enabled=True)
+
+
+def with_diffusion():
+    settings.get_exec = lambda: Mock(**{"dllm.dllm_algorithm": "LowConfidence"})
+
+
+@pytest.mark.parametrize(
+    ("pretence", "message"),
+    [
+        (with_an_indexer, "sparse latent attention"),
+        (on_one_of_two_ranks, "context parallelism"),
+        (with_diffusion, "diffusion"),
+    ],
+)
+def test_an_engine_that_it_cannot_serve_is_refused(saved, capfd, pretence, message):
+    """SGLang starts none of these on a CPU, so a Llama's worker is told that it is one."""
+    assert_refused(capfd, f"kvattn cannot serve {message}", saved("llama").name_or_path, plugins=[pretence])
 
 
 def test_the_fp8_of_an_mi300_is_refused():

@@ -18,11 +18,10 @@ SUMMARY = {"summary_budget": 64, "summary_local_window": 16, "summary_dense_belo
 
 @pytest.fixture
 def lines(caplog, monkeypatch):
-    """vLLM's loggers keep to themselves."""
-    monkeypatch.setattr(logging.getLogger("vllm.kvattn"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("vllm.kvattn"), "propagate", False)
+    """vLLM's loggers keep to themselves, and its first engine resets them."""
+    monkeypatch.setattr(logs, "_log", logging.getLogger(__name__))
     logs._fall_back.cache_clear()
-    with caplog.at_level(logging.INFO, "vllm.kvattn"):
+    with caplog.at_level(logging.INFO, __name__):
         yield lambda text: [record.getMessage() for record in caplog.records if text in record.getMessage()]
     logs.savings.cache_clear()
 
