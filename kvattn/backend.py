@@ -103,11 +103,15 @@ class AttentionBackend(Handled):
         """Prepare one step for every layer, without waiting for the device. `out` is a static plan to refill."""
         checks.instance("metadata", metadata, AttentionMetadata)
         with ranges.named("kvattn.plan"):
-            backend = self._unpaged if metadata.block_table is None else self
-            if backend is not self and isinstance(out, Plan) and out._buffers and not out._filled:
-                self._check.plan("out", out)
-                return out._become(backend._plan(metadata, backend._static_plan(out._buffers.limits)))
-            return backend._plan(metadata, out)
+            if metadata.block_table is not None:
+                return self._plan(metadata, out)
+            self._unpage(out)
+            return self._unpaged._plan(metadata, out)
+
+    def _unpage(self, plan: Plan | None) -> None:
+        """Hand a static plan that nothing has used to the twin."""
+        if isinstance(plan, Plan) and plan._buffers and not plan._used and plan._maker == self._maker:
+            plan._become(self._unpaged._static_plan(plan._buffers.limits))
 
     def _plan(self, metadata: AttentionMetadata, out: Plan | None) -> Plan:
         buffers = None
@@ -122,7 +126,7 @@ class AttentionBackend(Handled):
         if out is None or buffers is None:
             return Plan(self._maker, self._provider, step, self._provider.plan(step, None))
         with torch.inference_mode():  # in which the buffers can be written, wherever they were made
-            out._step, out._filled = buffers.hold(step), True
+            out._step, out._used = buffers.hold(step), True
             self._provider.plan(out._step, out._work)
         return out
 
@@ -140,7 +144,7 @@ class AttentionBackend(Handled):
         A graph launches the kernels that `max_query_len` allowed at its capture: the smaller of this
         one and the metadata's. Replayed on a longer query, it gives NaN, not a wrong number.
 
-        `max_spans` is for each request. If its first step has no block table, none of its steps may have one.
+        `max_spans` is for each request. A plan serves either `attend_ragged` or the other calls, by its first use.
         """
         requests = checks.integer("max_requests", max_requests, 1, steps.max_requests(self.spec))
         tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKENS)
@@ -198,9 +202,7 @@ class AttentionBackend(Handled):
         """
         cache = self._cache_for(cache)
         return self._run(
-            Arguments(
-                layer, q, (k, v), plan, cache, sinks, alibi_slopes, out, return_lse, None, False, picked, out_scale
-            )
+            Arguments(layer, q, (k, v), plan, cache, sinks, alibi_slopes, out, out_scale, return_lse, picked)
         )
 
     @overload
@@ -234,7 +236,7 @@ class AttentionBackend(Handled):
         """The second half of `forward`: rotate `q`, and attend to what the cache holds."""
         cache = self._cache_for(cache)
         return self._run(
-            Arguments(layer, q, None, plan, cache, sinks, alibi_slopes, out, return_lse, None, False, picked, out_scale)
+            Arguments(layer, q, None, plan, cache, sinks, alibi_slopes, out, out_scale, return_lse, picked)
         )
 
     def attend_ragged(
@@ -254,7 +256,7 @@ class AttentionBackend(Handled):
 
         Nothing is stored, so `kv_dtype`, `kv_format` and `summary` do not apply.
         """
-        given = Ragged(q, k, v, plan, sinks, alibi_slopes, out, return_lse, out_scale)
+        given = Ragged(q, k, v, plan, sinks, alibi_slopes, out, out_scale, return_lse)
         return compiled.attend_ragged(self, given) if torch.compiler.is_compiling() else self._run_ragged(given)
 
     def summary_decode(
@@ -288,7 +290,7 @@ class AttentionBackend(Handled):
         cache = self._cache_for(cache)
         return self._run(
             Arguments(
-                layer, q, None, plan, cache, sinks, None, out, return_lse, selected, return_selection, None, out_scale
+                layer, q, None, plan, cache, sinks, None, out, out_scale, return_lse, None, selected, return_selection
             )
         )
 
@@ -391,6 +393,7 @@ class AttentionBackend(Handled):
 
     def _run_ragged(self, given: Ragged) -> Result:
         twin = self._unpaged
+        self._unpage(given.plan)
         twin._provider.check(call := twin._check.ragged(given))
         if self.spec.rotary:
             with ranges.named("kvattn.rotate"):

@@ -8,7 +8,19 @@ import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, Rotary, SummaryDecode, merge_states
 from tests.support import oracle
-from tests.support.harness import DEVICE, E4M3, FP32, GPU, MIXED, assert_close, make_spec, per_head, randn, resident
+from tests.support.harness import (
+    DEVICE,
+    E4M3,
+    FP32,
+    GPU,
+    MIXED,
+    assert_close,
+    make_backend,
+    make_spec,
+    per_head,
+    randn,
+    resident,
+)
 
 FEW = MIXED if GPU else [(1, 150), (40, 70), (0, 9), (3, 0), (7, 4)]
 
@@ -73,12 +85,21 @@ def test_keys_end_to_end_match_the_oracle(provider, as_if_on_device, options, on
 def test_a_static_plan_takes_unpaged_steps_if_its_first_was_one(provider, as_if_on_device):
     backend = unbound(provider, rotary=Rotary(1e4, 512))
     static = backend.static_plan(3, 64, 200, max_spans=1)
+    empty = Ragged(backend, [])
+    empty.check(backend.attend_ragged(empty.q, empty.k, empty.v, static))
     for requests, spans in [([(2, 9), (5, 5), (1, 30)], None), ([(40, 45)], [[(9, 30)]]), ([], None)]:
         step = Ragged(backend, requests)
         assert step.plan(bool(spans), static, spans=spans) is static
         step.check(backend.attend_ragged(step.q, step.k, step.v, static), spans=spans)
     with pytest.raises(ValueError, match="out was planned with no block_table"):
         backend.plan(AttentionMetadata([0, 1], [1], [[0]]), out=static)
+
+
+def test_a_static_plan_that_a_graph_may_have_captured_stays_paged():
+    backend = make_backend("torch")
+    backend.attend(0, randn(1, 4, 64), static := backend.static_plan(1, 1, 1))
+    with pytest.raises(ValueError, match="out was planned with a block_table"):
+        backend.plan(AttentionMetadata([0, 1], [1], None), out=static)
 
 
 def test_a_request_with_no_context_keeps_its_new_token(provider):

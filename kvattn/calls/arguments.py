@@ -22,11 +22,11 @@ class Arguments(NamedTuple):
     sinks: Tensor | None
     slopes: Tensor | None
     out: Tensor | None
+    out_scale: Tensor | None
     return_lse: bool
+    picked: Any = None
     selected: Any = None
     return_selection: bool = False
-    picked: Any = None
-    out_scale: Tensor | None = None
 
 
 class Ragged(NamedTuple):
@@ -39,8 +39,8 @@ class Ragged(NamedTuple):
     sinks: Tensor | None
     slopes: Tensor | None
     out: Tensor | None
-    return_lse: bool
     out_scale: Tensor | None
+    return_lse: bool
 
 
 def out_dtype(dtype: torch.dtype, out_scale: Tensor | None) -> torch.dtype:

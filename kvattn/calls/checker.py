@@ -150,7 +150,7 @@ class Checker:
     def step(self, plan: Plan, cache: PagedKVCache, name: str, rows: int, writes: bool) -> Step:
         """The plan's step, once it is known to fit this cache and the `rows` rows of the tensor called `name`."""
         self.plan("plan", plan)
-        step = plan._step
+        step, plan._used = plan._step, True
         self.pages(step.pages_needed, cache)
         if (lengths := step.lengths) is not None:
             _check_rows(name, rows, lengths.query_start.item(-1))

@@ -36,7 +36,7 @@ def _attend(
     kv = (_heads(k), v) if k else None
     checked = resolve(backend)._cache_for(resolve(cache))  # tracing could not check it
     given = Arguments(
-        layer, _heads(q), kv, resolve(plan), checked, sinks, slopes, out, return_lse, selected, False, picked, out_scale
+        layer, _heads(q), kv, resolve(plan), checked, sinks, slopes, out, out_scale, return_lse, picked, selected
     )
     result = resolve(backend)._run(given)
     return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
@@ -55,7 +55,7 @@ def _attend_ragged(
     out: Tensor,
     return_lse: bool,
 ) -> Tensor:
-    result = resolve(backend)._run_ragged(Ragged(q, k, v, resolve(plan), sinks, slopes, out, return_lse, out_scale))
+    result = resolve(backend)._run_ragged(Ragged(q, k, v, resolve(plan), sinks, slopes, out, out_scale, return_lse))
     return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
 
 

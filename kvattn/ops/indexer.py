@@ -69,7 +69,7 @@ def _pick(
     if limits is not None:
         limits = arrays.read("limits", limits, q.shape[:1], q.device).on(q.device, torch.int32)
     _check_step(plan, len(q), len(keys), limits is not None)
-    step = plan._step
+    step, plan._used = plan._step, True
     # A graph may replay a static plan with any step in its bounds, so nothing else about this one may be relied on.
     bounds = plan._buffers.limits if plan._buffers and arrays.capturing(q.device) else None
     lengths = None if bounds else step.lengths

@@ -41,7 +41,7 @@ class Plan(Handled):
         self._step = step
         self._work = work  # the provider's schedule and scratch
         self._buffers = buffers
-        self._filled = buffers is None  # a static plan is paged or unpaged by its first step
+        self._used = False  # once it is, a graph may point at its memory
 
     def stats(self) -> PlanStats:
         """How many keys the step needs, and how many it reads. Waits for the device."""
@@ -51,10 +51,9 @@ class Plan(Handled):
         """What the step launches, and why. Waits for the device."""
         return "\n".join(self._provider.explain_step(self._step, self._work))
 
-    def _become(self, other: "Plan") -> "Plan":
+    def _become(self, other: "Plan") -> None:
         """Keeping its own handle."""
         vars(self).update(vars(other), _handle=self._handle)
-        return self
 
     def _counts(self) -> torch.Tensor:
         """`stats` on the device, with no wait. The next refill may overwrite them."""

@@ -35,7 +35,7 @@ def choose(
         reasons[candidate] = made
     assert not isinstance(made, str), "torch serves everything"
     if made.name == "torch" and device.type == "cuda":
-        warnings.warn(f"kvattn is using its slow torch provider on {device}: {reasons['triton']}", stacklevel=4)
+        warnings.warn(f"kvattn is using its slow torch provider on {device}: {reasons['triton']}", stacklevel=5)
     return made, reasons
 
 
