@@ -6,7 +6,17 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, SummaryDecode
-from tests.support.harness import DEVICE, FP32, GPU, assert_close, make_batch, make_spec, per_head, resident
+from tests.support.harness import (
+    DEVICE,
+    FP32,
+    GPU,
+    assert_close,
+    make_batch,
+    make_spec,
+    needs_triton,
+    per_head,
+    resident,
+)
 
 SUMMARY = SummaryDecode(64, block_size=8, local_window=8, dense_below=100, max_drafts=3)
 # Drafts that pass the end of a block, or the longest dense length; a decode; too many tokens; a short request.
@@ -46,6 +56,18 @@ def test_each_draft_gets_what_decoding_it_alone_would(provider, as_if_on_device,
     torch.testing.assert_close(missed, want_missed, atol=1e-4, rtol=1e-3)
     assert torch.equal(blocks[[0, 1, 3]], lists[[3, 6, 7]]) and not torch.equal(lists[2], lists[3])
     assert missed[:8].all(1).tolist() == [True] * 4 + [False] + [True] * 3
+
+
+@needs_triton
+@pytest.mark.parametrize("max_drafts", [0, 3])
+def test_a_step_whose_scores_outgrow_their_scratch_is_served_in_turns(monkeypatch, max_drafts):
+    """With room for two rows at a time, so that a request's drafts lie on both sides of a turn's start."""
+    monkeypatch.setattr("kvattn.kernels.summary.views.PLANE_BYTES", (2 + max_drafts) * 4 * 6 * 64)
+    batch = drafted("torch", [(1, 150), (1, 30), (1, 130), (3, 170), (1, 120)])
+    spec = replace(batch.spec, summary=replace(SUMMARY, max_drafts=max_drafts))
+    backends = (AttentionBackend.from_cache(spec, batch.cache, name) for name in ("triton", "torch"))
+    got, want = (each.attend(0, batch.q, each.plan(batch.metadata())) for each in backends)
+    assert_close(got, want.double(), FP32)
 
 
 def test_a_draft_counts_a_budget_and_its_request_is_needed_once(provider):

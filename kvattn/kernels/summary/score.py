@@ -13,7 +13,16 @@ from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix, Rows, load_rows, matrix_row, row_starts
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import Schedule, header, read_live, read_piece
-from kvattn.kernels.summary.views import TILE, Scores, Summaries, part_mass, plane_start, scatter, summary_starts
+from kvattn.kernels.summary.views import (
+    TILE,
+    Scores,
+    Summaries,
+    in_turn,
+    part_mass,
+    plane_start,
+    scatter,
+    summary_starts,
+)
 from kvattn.kernels.tiles import fp8, softmax
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.softmax import LOG2_E, NEVER
@@ -59,15 +68,15 @@ def _score(
     while chain < chains:
         piece = read_piece(work, number)
         chain, number = pieces.advance(piece, chain)
-        request, row, pages = piece.request, piece.rank, matrix_row(table, piece.request.index)
+        request, row, pages = piece.request, piece.rank - scores.first, matrix_row(table, piece.request.index)
         first_tile, end = piece.begin // (V.block_size * TILE), piece.end // V.block_size
         tokens, due = 1, True
         if V.sparse_len > 1:  # an earlier token's last block may be earlier too
-            last = read_live(work, row)
+            last = read_live(work, piece.rank)
             tokens, ends = last.number % V.sparse_len + 1, (last.request.kv_len - 1 - back) // V.block_size
             due = first_member < tokens * V.group
         await_inputs(V.overlap)
-        if (request.first_token < q.tokens) & (row < scores.rows) & due:
+        if (request.first_token < q.tokens) & in_turn(scores, row, V) & due:
             probe = _load_probe(q, request.first_token, tokens, kv_head, first_member, scale, V, S)
             planes = plane_start(scores, row - back, kv_head, member, V)[None, :]
             live = member < V.group if V.sparse_len == 1 else back < tokens

@@ -17,7 +17,7 @@ from kvattn.kernels.runtime.views import Matrix, Pointer, Sinks, load_sinks, mat
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.batch import Budget
 from kvattn.kernels.schedule.records import NONE, Schedule, header, read_live
-from kvattn.kernels.summary.views import TILE, Scores, part_mass, plane_start, scatter
+from kvattn.kernels.summary.views import TILE, Scores, in_turn, part_mass, plane_start, scatter
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.picks import OUTGROWN, Picks, picks_start
 from kvattn.kernels.tiles.softmax import LN_2, NEVER
@@ -53,7 +53,7 @@ class _Listing(NamedTuple):
 
     request: Request
     number: tl.tensor  # its place in the metadata
-    row: tl.tensor  # of the scores and the picks
+    row: tl.tensor  # of the scores
     kv_head: tl.tensor
     blocks: tl.tensor
     window: tl.tensor  # the first block of the local window
@@ -102,8 +102,9 @@ def _select(
 ) -> None:
     kv_head, row = tl.program_id(0), tl.program_id(1)
     read_early(V.overlap)
-    request, number, _, kind, first_part, parts = read_live(work, row)
-    live = row < header(work, records.LIVE_COUNT)
+    rank = scores.first + row
+    request, number, _, kind, first_part, parts = read_live(work, tl.maximum(rank, 0))
+    live = (rank >= 0) & (rank < header(work, records.LIVE_COUNT))
     await_inputs(V.overlap)
     if not live:
         return
@@ -111,14 +112,16 @@ def _select(
     if V.sparse_len > 1:  # the pieces that were scored are its request's last token's
         number //= V.sparse_len
         lives = header(work, records.LIVE_COUNT)
-        while (row + back + 1 < lives) & (read_live(work, row + back + 1).number // V.sparse_len == number):
+        while (rank + back + 1 < lives) & (read_live(work, rank + back + 1).number // V.sparse_len == number):
             back += 1
-        last = read_live(work, row + back)
+        if not in_turn(scores, row + back, V):
+            return
+        last = read_live(work, rank + back)
         first_part, parts = last.first_part, last.parts
 
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
-    pages, entries = matrix_row(table, request.index), picks_start(picks, row, kv_head, V)
+    pages, entries = matrix_row(table, request.index), picks_start(picks, rank, kv_head, V)
     blocks = tl.cdiv(request.kv_len, V.block_size)
     own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries + 1, back)
     length = tl.full([], NONE, tl.int32)

@@ -12,6 +12,7 @@ from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pointer
 
 TILE = tl.constexpr(tuning.SCORE_TILE)
+PLANE_BYTES = 256 << 20  # a step whose planes would take more is scored and selected in turns
 
 
 class Summaries(NamedTuple):
@@ -28,7 +29,9 @@ class Summaries(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Scratch between scoring and selecting, with a row for each live request of the schedule.
+    """Scratch between scoring and selecting, with a row for each live request of one turn.
+
+    A turn serves the requests whose last token is in its rows, so those begin with room for one's earlier drafts.
 
     First come float32 planes `[rows, kv_heads, group + 1, blocks]`: the log2 of each block's mass for each
     query head, and a spare plane. Then the log2 of the mass of each piece that was scored, for each token
@@ -36,15 +39,36 @@ class Scores(NamedTuple):
     """
 
     data: Pointer
+    first: int  # the rank of its first row among the live requests, which may be negative
     rows: int
     tiles: int  # of blocks, in a plane
     aligned: bool
 
     @classmethod
-    def allocate(cls, rows: int, max_kv_len: int, parts: int, v: Variant, device: torch.device) -> "Scores":
-        tiles = max(-(-max_kv_len // (v.block_size * TILE.value)), 1)
-        size = rows * (v.q_heads + v.kv_heads) * tiles * TILE.value + parts * v.sparse_len * v.q_heads
-        return cls(torch.empty(size, dtype=torch.float32, device=device), rows, tiles, True)
+    def for_turns(cls, lives: int, max_kv_len: int, parts: int, v: Variant, device: torch.device) -> list["Scores"]:
+        """They share their memory."""
+        tiles, margin, each = _tiles(max_kv_len, v), v.sparse_len - 1, min(turn_rows(max_kv_len, v), lives)
+        size = (margin + each) * _row_floats(max_kv_len, v) + parts * v.sparse_len * v.q_heads
+        data = torch.empty(size, dtype=torch.float32, device=device)
+        return [cls(data, at - margin, margin + min(each, lives - at), tiles, True) for at in range(0, lives, each)]
+
+
+def turn_rows(max_kv_len: int, v: Variant) -> int:
+    return max(PLANE_BYTES // (4 * _row_floats(max_kv_len, v)) - (v.sparse_len - 1), 1)
+
+
+def _tiles(max_kv_len: int, v: Variant) -> int:
+    return max(-(-max_kv_len // (v.block_size * TILE.value)), 1)
+
+
+def _row_floats(max_kv_len: int, v: Variant) -> int:
+    return (v.q_heads + v.kv_heads) * _tiles(max_kv_len, v) * TILE.value
+
+
+@triton.jit
+def in_turn(scores: Scores, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """For the row of a request's last token."""
+    return (row >= V.sparse_len - 1) & (row < scores.rows)
 
 
 @triton.jit

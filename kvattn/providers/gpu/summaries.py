@@ -18,12 +18,14 @@ from kvattn.kernels.schedule.space import Bounds, Space
 from kvattn.kernels.summary.build import build
 from kvattn.kernels.summary.score import score
 from kvattn.kernels.summary.select import Given, Report, select
-from kvattn.kernels.summary.views import Scores, Summaries
+from kvattn.kernels.summary.views import Scores, Summaries, turn_rows
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.picks import Picks
 from kvattn.planning.step import Step
 from kvattn.providers.base import Call
 from kvattn.summary import SummaryDecode, budget_blocks, longest_dense, window_blocks
+
+_MOST_ROUNDS = 16
 
 
 class ScoringWork(NamedTuple):
@@ -44,7 +46,9 @@ class GpuSummaries:
         self._none_forced = torch.zeros(1, dtype=torch.bool, device=device)
 
     def reserve(self, bounds: Bounds, needed: bool = True) -> ScoringWork:
-        scored = space.allocate(bounds._replace(query_len=1), self._policy, False, self._device)
+        scored = space.allocate(
+            bounds._replace(query_len=1), self._policy_for(bounds.requests, bounds.kv_len), False, self._device
+        )
         return ScoringWork(scored, bounds.kv_len, needed and bounds.kv_len > self._budget.longest_dense)
 
     def reserve_for(self, step: Step, bounds: Bounds) -> ScoringWork:
@@ -69,7 +73,7 @@ class GpuSummaries:
         )
         if (places := self._variant.sparse_len) > 1:
             batch = batch._replace(drafts=Drafts(places, step.sparse_len))
-        deal(self._gpu, *work.space, batch, self._policy)
+        deal(self._gpu, *work.space, batch, self._policy_for(batch.requests, work.max_kv_len))
         return batch
 
     def summarise(self, layer: Layer, keys: Pages, slots: torch.Tensor, written_by: Schedule | None) -> None:
@@ -81,20 +85,26 @@ class GpuSummaries:
             return None
         gpu, v, requests = self._gpu, self._variant, work.space.schedule.capacity
         # This scratch grows with the context, so it is sized for the call, which a graph's batch size bounds.
-        scores = Scores.allocate(
+        turns = Scores.for_turns(
             min(requests, inputs.q.tokens), work.max_kv_len, work.space.room.parts, v, self._device
         )
-        if (blocks := call.selected) is None:
-            given, count = None, self._budget.blocks
-            score(gpu, v, self._settings, inputs, work.space.schedule, _summaries(call.layer), scores)
-        else:
+        given, count, schedule = None, self._budget.blocks, work.space.schedule
+        if (blocks := call.selected) is not None:
             strides = blocks.stride(0), blocks.stride(1) if blocks.shape[1] > 1 else 0
             given, count = Given(blocks, *strides, len(blocks), blocks.shape[2]), blocks.shape[2] + self._window_blocks
         picks = Picks.allocate(requests, count, v, self._device)
         report = call.report and Report(*call.report, inputs.q.tokens, count)
         sinks = result.sinks if given is None else None
-        select(gpu, v, work.space.schedule, inputs.table, self._budget, scores, picks, sinks, given, report)
+        for scores in turns:
+            if given is None:
+                score(gpu, v, self._settings, inputs, schedule, _summaries(call.layer), scores)
+            select(gpu, v, schedule, inputs.table, self._budget, scores, picks, sinks, given, report)
         return picks
+
+    def _policy_for(self, requests: int, max_kv_len: int) -> Policy:
+        """Programs take chains in rotation, so with a round of chains for each turn, every turn keeps them all busy."""
+        rounds = min(-(-requests // turn_rows(max_kv_len, self._variant)), _MOST_ROUNDS)
+        return self._policy if rounds <= 1 else self._policy._replace(workers=rounds * self._policy.workers)
 
 
 def _summaries(layer: Layer) -> Summaries:
