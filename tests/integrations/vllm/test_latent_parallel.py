@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from kvattn.integrations.vllm.latent.shards import Shard
 
+from kvattn.integrations.vllm.shards import Shard
 from tests.integrations import models
 from tests.integrations.vllm.harness import assert_matches, counter, engine, generate
 from tests.integrations.vllm.latent_models import CHUNK, add_mtp_layer, paged_step, save
