@@ -53,8 +53,8 @@ def plot(results: dict[str, list[Outcome]], path: Path) -> None:
             axes.plot([100 / outcome.gain] * len(kls), kls, "o", alpha=0.7, label=outcome.setting.format)
         axes.set(title=Path(name).name, xlabel="Bytes, % of 16-bit", yscale="log", xlim=(20, 65))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("KL from exact attention, nats (a dot for each text)")
-    figure.axes[0].legend(frameon=False, loc="lower left")
+    figure.axes[0].set_ylabel("KL on each text, nats")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=130)
 
 
