@@ -15,9 +15,9 @@ test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # About a minute on two cores: the core's tests on the torch provider, and the broadest few on the Triton kernels too.
-QUICK_TESTS := $(wildcard tests/test_*.py) tests/cache tests/calls/test_bad_input.py tests/compat tests/ops \
+QUICK_TESTS := $(wildcard tests/test_*.py) tests/cache tests/calls/test_bad_input.py tests/ops/test_ops.py \
 	tests/planning tests/project/test_docs.py tests/project/test_released.py
-QUICK_TRITON := one_batch_mixes or every_option_at_once or a_saved_cache
+QUICK_TRITON := every_option_at_once or a_saved_cache
 
 quick: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not checkpoint' \
