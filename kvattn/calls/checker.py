@@ -10,7 +10,7 @@ from kvattn.cache.layer import Layer
 from kvattn.cache.paged import PagedKVCache
 from kvattn.calls import lists
 from kvattn.calls.arguments import Arguments, Ragged, out_dtype
-from kvattn.common import checks, overlap
+from kvattn.common import checks, overlap, slabs
 from kvattn.common.slabs import Heads
 from kvattn.planning.arrays import Array
 from kvattn.planning.plan import Maker, Plan
@@ -65,7 +65,7 @@ class Checker:
 
     def _call(self, given: Arguments | Ragged, step: Step, stored: Layer, tokens: int, needs_lse: bool) -> Call[Any]:
         spec, q, out, lse = self._spec, given.q, given.out, None
-        like = q if isinstance(q, Tensor) else q[0]
+        like = slabs.first(q)
         if (scale := given.out_scale) is not None:
             checks.instance("out_scale", scale, Tensor)
             checks.tensor("out_scale", scale, [1] * scale.ndim, (torch.float32,), self._device)

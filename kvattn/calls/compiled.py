@@ -86,12 +86,9 @@ def _write(
 def attend(backend: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
     if given.return_selection:
         raise ValueError("return_selection cannot be compiled: call summary_decode outside torch.compile for it")
-    q, (k, v), out = _listed("q", given.q), given.kv or (None, None), given.out
+    q, (k, v) = _listed("q", given.q), given.kv or (None, None)
+    out = _out(backend, given, q[0])
     lists = [None if ids is None else torch.as_tensor(ids) for ids in (given.selected, given.picked)]
-    if out is None:
-        out = q[0].new_empty(
-            *q[0].shape[:2], backend.spec.value_dim, dtype=out_dtype(backend.spec.dtype, given.out_scale)
-        )
     inputs = q, _listed("k", k) if given.kv else [], *_detached(v, given.sinks, given.slopes)
     handles = backend._handle, given.cache._handle, given.plan._handle
     lse = _attend(*handles, given.layer, *inputs, *lists, given.out_scale, out, given.return_lse)
@@ -99,10 +96,7 @@ def attend(backend: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
 
 
 def attend_ragged(backend: Any, given: Ragged) -> Tensor | tuple[Tensor, Tensor]:
-    q, out = given.q, given.out
-    if out is None:
-        out = q.new_empty(*q.shape[:2], backend.spec.value_dim, dtype=out_dtype(backend.spec.dtype, given.out_scale))
-    inputs = _detached(q, given.k, given.v, given.sinks, given.slopes)
+    out, inputs = _out(backend, given, given.q), _detached(given.q, given.k, given.v, given.sinks, given.slopes)
     lse = _attend_ragged(backend._handle, given.plan._handle, *inputs, given.out_scale, out, given.return_lse)
     return (out, lse) if given.return_lse else out
 
@@ -120,6 +114,13 @@ def write(
     arrays = [None if array is None else torch.as_tensor(array) for array in (slots, positions)]
     planned = None if plan is None else plan._handle
     _write(backend._handle, cache._handle, planned, layer, _listed("k", k), *_detached(v), *arrays)
+
+
+def _out(backend: Any, given: Arguments | Ragged, q: Tensor) -> Tensor:
+    """The caller's, or a new one: an operator only fills it."""
+    if given.out is not None:
+        return given.out
+    return q.new_empty(*q.shape[:2], backend.spec.value_dim, dtype=out_dtype(backend.spec.dtype, given.out_scale))
 
 
 def _listed(name: str, heads: Any) -> list[Tensor]:

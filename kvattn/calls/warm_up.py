@@ -64,7 +64,7 @@ def _warm_ragged(backend: Any, requests: int, tokens: int, options: dict[str, bo
     options = options | {"parents": options["parents"] and not backend.spec.rotary}
     for sight, call, max_spans in _combinations(backend, tokens, options):
         metadata = AttentionMetadata([0, *[tokens] * requests], [1, *[0] * (requests - 1)], None, **sight)
-        plan = backend.plan(metadata, out=backend.static_plan(requests, tokens, 1, max_spans=max_spans))
+        plan = backend.plan(metadata, out=backend._unpaged.static_plan(requests, tokens, 1, max_spans=max_spans))
         backend.attend_ragged(*_inputs(backend, tokens), plan, **call)
 
 

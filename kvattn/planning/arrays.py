@@ -1,7 +1,7 @@
 """Metadata arrays: read from whatever the caller gave, and brought to the device without a wait."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,16 @@ def upload(device: torch.device, *wanted: tuple[Array | None, torch.dtype]) -> l
             typed = buffer if dtype == torch.int32 else buffer.view(dtype)
             tensors[index] = typed.as_strided(values.shape, _dense_strides(values.shape), offset // dtype.itemsize)
     return tensors
+
+
+def derive(
+    compute: Callable[..., Sequence[torch.Tensor]], device: torch.device, dtype: torch.dtype, *given: Array | None
+) -> list[Array]:
+    """Compute on the host if it has every array, to save the device many small launches. Else as `dtype` there."""
+    if all(array is None or array.host is not None for array in given):
+        results = compute(*(None if array is None else torch.from_numpy(array.host) for array in given))
+        return [Array(x.numpy(), None, x.shape) for x in results]
+    return [Array(None, x, x.shape) for x in compute(*upload(device, *((array, dtype) for array in given)))]
 
 
 def extent(values: NDArray[Any]) -> tuple[int, int]:

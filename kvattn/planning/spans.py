@@ -44,15 +44,8 @@ class Spans(NamedTuple):
         return spans
 
     def listed(self, query_start: Array, kv_lens: Array, device: torch.device) -> Array:
-        """The host makes the list if it can, and so saves the device many small launches."""
         given = self.bounds, self.owners, query_start, kv_lens
-        if all(array is None or array.host is not None for array in given):
-            tensors = [None if array is None else torch.from_numpy(array.host).long() for array in given]
-            made = _list(*tensors, self.most).numpy()  # type: ignore[arg-type, call-arg]
-            return Array(made, None, made.shape)
-        bounds, owners, starts, lengths = arrays.upload(device, *((array, torch.int64) for array in given))
-        resident = _list(bounds, owners, starts, lengths, self.most)
-        return Array(None, resident, resident.shape)
+        return arrays.derive(lambda *tensors: [_list(self.most, *tensors)], device, torch.int64, *given)[0]
 
 
 def ahead(listed: Tensor, tokens: Tensor) -> Tensor:
@@ -70,7 +63,7 @@ def _read_row(name: str, row: object) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def _list(bounds: Tensor, owners: Tensor | None, query_start: Tensor, kv_lens: Tensor, each: int) -> Tensor:
+def _list(each: int, bounds: Tensor, owners: Tensor | None, query_start: Tensor, kv_lens: Tensor) -> Tensor:
     if owners is None:
         owners = torch.arange(len(bounds), device=bounds.device) // max(each, 1)
     starts = query_start.clamp(0, checks.MAX_TOKENS)

@@ -1,6 +1,7 @@
 """Metadata that has been checked and brought to the device."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -257,16 +258,10 @@ def _check_unpaged(metadata: AttentionMetadata, spec: AttentionSpec) -> None:
 
 
 def _tree(parents: Array, query_start: Array, kv_lens: Array, longest: int, device: torch.device) -> list[Array]:
-    """The tree and its positions. The host builds them if it can, and so saves the device many small launches."""
+    """The tree and its positions."""
     if parents.host is not None:
         trees.check(parents.host, query_start.host)
-    given = parents, query_start, kv_lens
-    if on_host := all(array.host is not None for array in given):
-        tensors = [torch.from_numpy(array.host) for array in given]
-    else:
-        tensors = arrays.upload(device, *((array, torch.int32) for array in given))
-    built = trees.build(tensors[0], tensors[1], tensors[2], longest)
-    return [Array(x.numpy(), None, x.shape) if on_host else Array(None, x, x.shape) for x in built]
+    return arrays.derive(partial(trees.build, longest=longest), device, torch.int32, parents, query_start, kv_lens)
 
 
 def _check_range(name: str, values: NDArray[Any], bounds: dict[str, int]) -> None:

@@ -22,7 +22,7 @@ class _Binding(NamedTuple):
 
 
 @functools.cache
-def _backend(spec: AttentionSpec, page_size: int, device: torch.device, provider: str) -> AttentionBackend:
+def shared_backend(spec: AttentionSpec, page_size: int, device: torch.device, provider: str) -> AttentionBackend:
     """Like layers share a backend, and so a plan."""
     return AttentionBackend.unbound(spec, page_size=page_size, device=device, provider=provider)
 
@@ -88,7 +88,7 @@ class KvattnImpl(AttentionImpl):
     def backend(self, value_dim: int, page_size: int, device: torch.device) -> AttentionBackend:
         """vLLM settles these after it has built the model."""
         spec = dataclasses.replace(self.spec, value_dim=value_dim)
-        self._latest_backend = _backend(spec, page_size, device, self._provider)  # an encoder has no cache to ask
+        self._latest_backend = shared_backend(spec, page_size, device, self._provider)  # an encoder has no cache to ask
         return self._latest_backend
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:

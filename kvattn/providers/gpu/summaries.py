@@ -54,16 +54,8 @@ class GpuSummaries:
     def reserve_for(self, step: Step, bounds: Bounds) -> ScoringWork:
         if (lengths := step.lengths) is None:
             return self.reserve(bounds)
-        return self.reserve(
-            bounds,
-            bool(
-                (
-                    (lengths.q_lens > 0)
-                    & (lengths.q_lens <= step.sparse_len)
-                    & (lengths.kv_lens > self._budget.longest_dense)
-                ).any()
-            ),
-        )
+        decodes = (lengths.q_lens > 0) & (lengths.q_lens <= step.sparse_len)
+        return self.reserve(bounds, bool((decodes & (lengths.kv_lens > self._budget.longest_dense)).any()))
 
     def plan(self, step: Step, work: ScoringWork, batch: Batch) -> Batch:
         """Deal out the scoring. Returns the batch for attention's schedule."""

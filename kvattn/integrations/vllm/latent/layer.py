@@ -1,7 +1,6 @@
 """One latent layer of a vLLM model. vLLM rotates, absorbs and expands: kvattn stores and attends."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopk
 from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
 from kvattn.integrations.vllm import pages, settings
 from kvattn.integrations.vllm.latent import prefill
+from kvattn.integrations.vllm.layer import shared_backend
 from kvattn.integrations.vllm.shards import Shard
 
 Tensor = torch.Tensor
@@ -24,12 +24,6 @@ class _Binding(NamedTuple):
     place: tuple[int, torch.Size]
     backend: AttentionBackend
     cache: PagedKVCache
-
-
-@functools.cache
-def _backend(spec: AttentionSpec, page_size: int, device: torch.device, provider: str) -> AttentionBackend:
-    """Like layers share a backend, and so a plan."""
-    return AttentionBackend.unbound(spec, page_size=page_size, device=device, provider=provider)
 
 
 class LatentImpl(MLACommonImpl):
@@ -75,7 +69,7 @@ class LatentImpl(MLACommonImpl):
     def backend(self, page_size: int, device: torch.device) -> AttentionBackend:
         """Under context parallelism, vLLM gathers the query heads of every rank."""
         spec = dataclasses.replace(self.spec, num_q_heads=self.num_heads * self.dcp_world_size)
-        return _backend(spec, page_size, device, self._provider)
+        return shared_backend(spec, page_size, device, self._provider)
 
     def reserve_workspace(self) -> None:
         """vLLM measures memory without running attention, and allows only for expanded prompts."""
