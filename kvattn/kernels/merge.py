@@ -7,14 +7,12 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Result, row_starts, store_rows
+from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import Schedule, header, read_live, read_rule, read_token
+from kvattn.kernels.schedule.records import Schedule, header, read_live, read_token, step_fails
 from kvattn.kernels.tiles import softmax
-from kvattn.kernels.tiles.attention import as_output, store_result
+from kvattn.kernels.tiles.attention import fill_rows, store_result
 from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row
-from kvattn.kernels.tiles.softmax import NEVER
-from kvattn.kernels.tiles.visibility import PLAIN
 
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
 _PER_PROCESSOR = 3  # programs, with that many registers
@@ -37,12 +35,11 @@ def _merge(schedule: Schedule, parts: Parts, result: Result, served_len: int, ru
     if not V.block_size:  # summary decode's scoring is slower for starting early
         start_next(V.overlap)
     read_early(V.overlap)
-    tokens, kind = header(schedule, records.TOKENS), read_rule(schedule, V).kind
+    tokens = header(schedule, records.TOKENS)
     rows, many = header(schedule, records.TOKEN_COUNT) * V.q_heads, header(schedule, records.MANY) * V.q_heads
     most = header(schedule, records.MOST_PARTS)
     some_fail = header(schedule, records.LONGEST) > served_len
-    unserved = (kind != PLAIN) & (kind != rule_kind)
-    if unserved | (header(schedule, records.BROKEN) != 0) | (tokens > result.out.tokens):
+    if step_fails(schedule, result.out.tokens, rule_kind, V):
         _fill(result, 0, result.out.tokens, V, FAILED=True)
         return
 
@@ -108,12 +105,4 @@ def _fill(result: Result, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, FAI
     begin, end = tl.cast(begin, tl.int64) * V.q_heads, tl.cast(end, tl.int64) * V.q_heads
     for first in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         row = first + tl.arange(0, _FILL_ROWS).to(tl.int64)
-        values = tl.full([_FILL_ROWS, V.value_width], float("nan") if FAILED else 0.0, tl.float32)
-        store_rows(
-            row_starts(result.out, row // V.q_heads, row % V.q_heads),
-            row < end,
-            as_output(values, result, V),
-            V.value_dim,
-        )
-        if result.lse is not None:
-            tl.store(result.lse + row, float("nan") if FAILED else NEVER, row < end)
+        fill_rows(result, row, row < end, FAILED, V)

@@ -14,13 +14,12 @@ from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Matrix, Result, matrix_row, row_starts, store_rows
+from kvattn.kernels.runtime.views import Matrix, Result, matrix_row
 from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import Schedule, find_live, header, read_rule
+from kvattn.kernels.schedule.records import Schedule, find_live, header, read_rule, step_fails
 from kvattn.kernels.tiles import attention, softmax, visibility
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row, store_part
-from kvattn.kernels.tiles.softmax import NEVER
 
 _LEAST_TILES = 4  # that are worth a part
 _LANES = tl.constexpr(4)  # that share a row's parts
@@ -66,7 +65,7 @@ def _attend_picked(
     await_inputs(V.overlap)
     status = _status(schedule, token, result.out.tokens, lists.rule_kind, V)
     if status != _SERVED:
-        _fill(result, token, head, live & (cut == 0), status == _FAILED, V)
+        attention.fill_rows(result, token.to(tl.int64) * V.q_heads + head, live & (cut == 0), status == _FAILED, V)
         return
 
     request, rule = find_live(schedule, token).request, read_rule(schedule, V)
@@ -103,20 +102,7 @@ def _merge_picked(schedule: Schedule, rule_kind: int, result: Result, parts: Par
 
 @triton.jit
 def _status(schedule: Schedule, token: tl.tensor, rows: int, rule_kind: int, V: tl.constexpr) -> tl.tensor:
-    tokens, kind = header(schedule, records.TOKENS), read_rule(schedule, V).kind
-    failed = (
-        (header(schedule, records.BROKEN) != 0) | (tokens > rows) | ((kind != visibility.PLAIN) & (kind != rule_kind))
-    )
+    tokens, failed = header(schedule, records.TOKENS), step_fails(schedule, rows, rule_kind, V)
     if (token < tokens) & ~failed:
         failed = find_live(schedule, token).broken != 0
     return tl.where(failed, _FAILED, tl.where(token < tokens, _SERVED, _PADDING))
-
-
-@triton.jit
-def _fill(
-    result: Result, token: tl.tensor, head: tl.tensor, live: tl.tensor, failed: tl.tensor, V: tl.constexpr
-) -> None:
-    values = tl.full([head.shape[0], V.value_width], tl.where(failed, float("nan"), 0.0), tl.float32)
-    store_rows(row_starts(result.out, token, head), live, attention.as_output(values, result, V), V.value_dim)
-    if result.lse is not None:
-        tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, tl.where(failed, float("nan"), NEVER), live)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.views import Pointer, search
-from kvattn.kernels.tiles.visibility import ChunkedRule, Request, Rule
+from kvattn.kernels.tiles.visibility import PLAIN, ChunkedRule, Request, Rule
 
 # Words of the header.
 TOKENS = tl.constexpr(0)
@@ -121,6 +121,14 @@ def header(schedule: Schedule, WORD: tl.constexpr) -> tl.tensor:
 def read_rule(schedule: Schedule, V: tl.constexpr) -> Rule:
     left, right, kind = load_words(schedule.data + RULE, _RULE_WORDS, None)
     return ChunkedRule(left, right, kind, V.chunk) if V.chunk else Rule(left, right, kind)  # type: ignore[return-value]
+
+
+@triton.jit
+def step_fails(schedule: Schedule, rows: int, rule_kind: int, V: tl.constexpr) -> tl.tensor:
+    """Whether kernels that were launched for so many rows, and for that kind of rule, can serve none of the step."""
+    kind = read_rule(schedule, V).kind
+    unserved = (kind != PLAIN) & (kind != rule_kind)
+    return unserved | (header(schedule, BROKEN) != 0) | (header(schedule, TOKENS) > rows)
 
 
 @triton.jit

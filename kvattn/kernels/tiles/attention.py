@@ -169,6 +169,16 @@ def store_result(
 
 
 @triton.jit
+def fill_rows(result: Result, row: tl.tensor, live: tl.tensor, failed: tl.tensor, V: tl.constexpr) -> None:
+    """Make rows empty, or NaN. `row` is int64, and counts through the heads of each token."""
+    values = tl.full([row.shape[0], V.value_width], tl.where(failed, float("nan"), 0.0), tl.float32)
+    starts = row_starts(result.out, row // V.q_heads, row % V.q_heads)
+    store_rows(starts, live, as_output(values, result, V), V.value_dim)
+    if result.lse is not None:
+        tl.store(result.lse + row, tl.where(failed, float("nan"), softmax.NEVER), live)
+
+
+@triton.jit
 def as_output(rows: tl.tensor, result: Result, V: tl.constexpr) -> tl.tensor:
     """From float32 to what a store to `result.out` takes."""
     if result.scale is not None:

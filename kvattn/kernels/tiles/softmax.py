@@ -59,7 +59,7 @@ def advance(
     The tile's weights are then `exp2(score * slope - base)`, and what came before is multiplied by `fade`.
     A row's offset stays where it is unless a weight would exceed `2^SLACK`.
     """
-    exact_unit = _round_up(unit)
+    exact_unit = round_up(unit)
     new_offset = tl.maximum(offset, top * tl.where(tl.abs(top * unit) < _HUGE, unit, exact_unit))
     if SLACK:
         new_offset = tl.where(new_offset - offset > SLACK, new_offset, offset)
@@ -70,7 +70,7 @@ def advance(
 @triton.jit
 def settle(offset: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """After the last `advance`: undo the change of unit, if there was one."""
-    return tl.where(tl.abs(offset) < _HUGE, offset, offset * (unit / _round_up(unit)))
+    return tl.where(tl.abs(offset) < _HUGE, offset, offset * (unit / round_up(unit)))
 
 
 @triton.jit
@@ -141,6 +141,6 @@ def log_mass(mass: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _round_up(x: tl.tensor) -> tl.tensor:
+def round_up(x: tl.tensor) -> tl.tensor:
     """To a power of two."""
     return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)

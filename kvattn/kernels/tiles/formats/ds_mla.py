@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kvattn.formats import ds_mla as layout
 from kvattn.kernels.runtime.views import load_rows, store_rows
-from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles import fp8, softmax
 
 _MAIN, _TAIL, _GROUP = map(tl.constexpr, (layout.MAIN, layout.TAIL, layout.GROUP))
 _SCALES_AT, _TAIL_AT, _GROUPS = map(tl.constexpr, (layout.SCALES_AT, layout.TAIL_AT, layout.MAIN // layout.GROUP))
@@ -31,8 +31,7 @@ def store(starts: tl.tensor, live: tl.tensor, main: tl.tensor, tail: tl.tensor) 
     groups = main.to(tl.float32).reshape(HEADS, _GROUPS, _GROUP)
     # Compared as integers, NaN is the largest.
     least = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2).to(tl.float32, bitcast=True) * (1 / _LARGEST)
-    rounded = (tl.maximum(least, _LEAST_SCALE).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-    scales = tl.where(least < float("inf"), rounded.to(tl.float32, bitcast=True), least)
+    scales = tl.where(least < float("inf"), softmax.round_up(tl.maximum(least, _LEAST_SCALE)), least)
     codes = fp8.narrow(tl.div_rn(groups, scales[:, :, None]).reshape(HEADS, _MAIN), E4M3=True)
     store_rows(starts, live, codes, _MAIN)
     store_rows((starts + _SCALES_AT).to(tl.pointer_type(tl.float32)), live, scales, _GROUPS)
