@@ -1,5 +1,6 @@
 """Runs a tiny step down every path that serving can take, so that nothing is left to compile."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -25,11 +26,21 @@ def run(backend: Any, like: PagedKVCache | None, calls: dict[str, bool], **optio
     if like is None and backend._provider.needs_aligned_cache:
         layouts = {True}
     if calls["ragged"]:
-        for requests, tokens in backend._unpaged._provider.limits_to_warm():
-            _warm_ragged(backend, requests, tokens, options)
+        run_ragged(backend, **options)
     for aligned, (requests, tokens) in product(layouts, backend._provider.limits_to_warm()):
         cache = _stand_in(backend.spec, backend.page_size, backend.device, aligned)
         _warm_paged(backend, cache, requests, tokens, calls, options)
+
+
+def run_ragged(backend: Any, **options: bool) -> None:
+    """Warm `attend_ragged` and nothing else, which is all that a layer with no cache needs."""
+    if backend.spec.rotary:
+        options["parents"] = False
+    for requests, tokens in backend._unpaged._provider.limits_to_warm():
+        for sight, call, max_spans in _combinations(backend, tokens, options):
+            metadata = AttentionMetadata([0, *[tokens] * requests], [1, *[0] * (requests - 1)], None, **sight)
+            static = backend._unpaged.static_plan(requests, tokens, 1, max_spans=max_spans)
+            backend.attend_ragged(*_inputs(backend, tokens), backend.plan(metadata, out=static), **call)
 
 
 def _warm_paged(
@@ -60,19 +71,11 @@ def _warm_paged(
     backend._provider.plan(replace(plan._step, table_rows=rows), plan._work)
 
 
-def _warm_ragged(backend: Any, requests: int, tokens: int, options: dict[str, bool]) -> None:
-    options = options | {"parents": options["parents"] and not backend.spec.rotary}
-    for sight, call, max_spans in _combinations(backend, tokens, options):
-        metadata = AttentionMetadata([0, *[tokens] * requests], [1, *[0] * (requests - 1)], None, **sight)
-        plan = backend.plan(metadata, out=backend._unpaged.static_plan(requests, tokens, 1, max_spans=max_spans))
-        backend.attend_ragged(*_inputs(backend, tokens), plan, **call)
-
-
 def _combinations(backend: Any, tokens: int, options: dict[str, bool]) -> Iterator[tuple[Keywords, Keywords, int]]:
     """Each wanted option on and off, as arguments for the metadata and for the call, and as `max_spans`."""
     per_head = torch.zeros(backend.spec.num_q_heads, device=backend.device)
     for chosen in product(*({False, wanted} for wanted in options.values())):
-        use = dict(zip(options, chosen, strict=True))
+        use = defaultdict(bool, zip(options, chosen, strict=True))
         if not (use["mask"] and use["parents"]):
             sight: Keywords = {"mask": torch.ones(tokens, tokens, dtype=torch.bool)} if use["mask"] else {}
             sight |= {"parents": [-1] * tokens, "causal": True} if use["parents"] else {}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from kvattn import AttentionBackend, AttentionMetadata, PagedKVCache, Rotary, SummaryDecode
+from kvattn.calls import warm_up
 from tests.support.harness import (
     BF16,
     DEVICE,
@@ -104,6 +105,22 @@ def test_spans_picks_and_unpaged_steps_compile_nothing_after_warm_up(compilation
             if not latent:
                 backend.attend_ragged(batch.q, batch.k, batch.v, backend.plan(replace(metadata, block_table=None)))
     assert compilations[warmed:] == []
+
+
+@needs_triton
+@pytest.mark.parametrize("rotary", [None, ROTARY])
+def test_warming_a_layer_with_no_cache_compiles_what_its_steps_need_and_no_paged_kernel(compilations, rotary):
+    backend = make_backend("auto" if GPU else "triton", make_spec(rotary=rotary), num_pages=20)
+    warm_up.run_ragged(backend, return_lse=True)
+    warmed = len(compilations)
+    for requests, return_lse in (([(1, 1)], False), ([(7, 7), (1, 1)], True), ([(100, 100), (3, 3)], True)):
+        batch = Batch(backend, requests)
+        plan = backend.plan(replace(batch.metadata(), block_table=None))
+        backend.attend_ragged(batch.q, batch.k, batch.v, plan, return_lse=return_lse)
+    assert compilations[warmed:] == []
+
+    backend.attend(0, batch.q, backend.plan(batch.metadata()))
+    assert compilations[warmed:] != []
 
 
 @needs_triton

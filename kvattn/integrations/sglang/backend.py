@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, Plan
+from kvattn.calls import warm_up
 from kvattn.integrations.savings import Savings
 from kvattn.integrations.sglang import batch as step
 from kvattn.integrations.sglang import latent, settings, summaries
@@ -88,7 +89,7 @@ class KvattnBackend(Interface):
             else:
                 self._unpaged[layer] = backend
                 if new:
-                    backend.warm_up(sinks=sinks, return_lse=mla, ragged=True)
+                    warm_up.run_ragged(backend, sinks=sinks, return_lse=mla)
 
     def _make_probe(self, tokens: int) -> None:
         if self._counted is None:

@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionBackend, AttentionMetadata
+from kvattn.calls import warm_up
 from kvattn.integrations.vllm import arrivals, images, logs, settings
 from kvattn.integrations.vllm.context_parallel import ShardPlanner
 from kvattn.integrations.vllm.layer import KvattnImpl
@@ -168,15 +169,16 @@ def _prefilling(step: CommonAttentionMetadata) -> torch.Tensor:
 def _warm_up(backend: AttentionBackend, impls: list[KvattnImpl], spans: bool, out_scale: bool) -> None:
     """Compile now, so that no request waits for it. vLLM's cache does not exist yet, so one page stands in."""
     spec = backend.spec
-    stand_in = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=backend.page_size, device=backend.device)
-    backend.warm_up(
-        sinks=any(impl.sinks is not None for impl in impls),
-        alibi_slopes=any(impl.alibi_slopes is not None for impl in impls),
-        return_lse=impls[0].dcp_world_size > 1,
-        out_scale=out_scale,
-        spans=spans,
-        ragged=impls[0].is_encoder,
-        selection=spec.summary is not None,
-        cache=stand_in.cache,
-    )
+    options = {
+        "sinks": any(impl.sinks is not None for impl in impls),
+        "alibi_slopes": any(impl.alibi_slopes is not None for impl in impls),
+        "return_lse": impls[0].dcp_world_size > 1,
+        "out_scale": out_scale,
+        "spans": spans,
+    }
+    if impls[0].is_encoder:
+        warm_up.run_ragged(backend, **options)
+    else:
+        stand_in = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=backend.page_size, device=backend.device)
+        backend.warm_up(selection=spec.summary is not None, cache=stand_in.cache, **options)
     logs.announce(backend, len(impls))

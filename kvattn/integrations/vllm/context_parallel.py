@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan, merge_states
+from kvattn.calls import warm_up
 from kvattn.integrations.vllm import settings
 from kvattn.integrations.vllm.shards import Shard
 from kvattn.integrations.vllm.steps import KvattnMetadata, LayerCall, cached_lens
@@ -96,7 +97,7 @@ def _for_new_tokens(gathered: AttentionBackend, ranks: int, provider: str) -> At
     spec, device = gathered.spec, gathered.device
     spec = dataclasses.replace(spec, num_q_heads=spec.num_q_heads // ranks)
     backend = AttentionBackend.unbound(spec, page_size=gathered.page_size, device=device, provider=provider)
-    backend.warm_up(return_lse=True, ragged=True)
+    warm_up.run_ragged(backend, return_lse=True)
     part = torch.zeros(2, 1, spec.num_q_heads, spec.value_dim, dtype=spec.dtype, device=device)
     merge_states(part, part[..., 0].float())  # which compiles it
     return backend

@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, Plan
+from kvattn.calls import warm_up
 from kvattn.integrations.vllm import PREFILL_BACKEND, settings
 
 Tensor = torch.Tensor
@@ -27,9 +28,8 @@ def choose_unless_chosen(config: VllmConfig) -> None:
 
 @functools.cache
 def _warm_backend(spec: AttentionSpec, device: torch.device, provider: str) -> AttentionBackend:
-    """Its one page is never used, but spares `warm_up` the other layouts of a cache."""
-    backend = AttentionBackend(spec, num_layers=1, num_pages=1, device=device, provider=provider)
-    backend.warm_up(ragged=True, return_lse=True)
+    backend = AttentionBackend.unbound(spec, page_size=16, device=device, provider=provider)
+    warm_up.run_ragged(backend, return_lse=True)
     _log.info("kvattn serves expanded prompts as %s\n%s", spec, backend.explain())
     return backend
 
