@@ -139,7 +139,7 @@ def _operands(heads: Heads, ROWS: tl.constexpr, V: tl.constexpr, SIDE: tl.conste
 @triton.jit
 def _levels(codes: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
     """Divided by `_GAIN`, and exact. A code's bits are the float16 `code * 2^-24`, so two take one multiply-add."""
-    levels = codes.to(tl.uint16).to(tl.float16, bitcast=True) * (2**24 / _GAIN) - _centre(V, SIDE) / _GAIN
+    levels = planes.widen(codes, V).to(tl.float16, bitcast=True) * (2**24 / _GAIN) - _centre(V, SIDE) / _GAIN
     return levels.to(tl.float32) if V.fp32 else levels
 
 

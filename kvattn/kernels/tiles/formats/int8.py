@@ -9,7 +9,7 @@ from kvattn.kernels.tiles.formats import planes
 
 @triton.jit
 def load_keys(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    return (load_rows(starts, present, V.compact.values_at, V.head_width) ^ 0x80,)
+    return (planes.field(load_rows(starts, present, V.compact.values_at, V.head_width), 0, 0xFF, 0x80, V),)
 
 
 @triton.jit
@@ -18,8 +18,9 @@ def load_values(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, ALIGNED:
     if V.value_width == 16:  # half of it would not fill a matrix product
         codes = (load_rows(starts, present, BYTES, 16) ^ 0x80,)
     else:
-        words = planes.load_words(starts, present, BYTES // 2, V.value_width // 2, ALIGNED) ^ 0x8080
-        codes = words & 0xFF, words >> 8  # type: ignore[assignment]
+        words = planes.load_words(starts, present, BYTES // 2, V.value_width // 2, ALIGNED)
+        words = planes.field(words, 0, 0xFFFF, 0x8080, V)
+        codes = planes.field(words, 0, 0xFF, 0, V), planes.field(words, 8, 0xFF, 0, V)  # type: ignore[assignment]
     return codes
 
 

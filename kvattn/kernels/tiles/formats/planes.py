@@ -35,6 +35,32 @@ def join(planes: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def field(words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, onto: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`(words >> SHIFT & MASK) ^ onto`, for uint8 or uint16. The mask must drop the bits that the shift brings in."""
+    BITS: tl.constexpr = words.dtype.primitive_bitwidth
+    tl.static_assert(MASK << SHIFT < 1 << BITS)
+    onto = tl.cast(onto, words.dtype)
+    if V.cuda:  # a whole register at a time, where the compiler would take each apart
+        MASKS: tl.constexpr = MASK * (0xFFFFFFFF // ((1 << BITS) - 1))
+        ASM: tl.constexpr = f"shr.u32 $0, $1, {SHIFT}; and.b32 $0, $0, {MASKS}; xor.b32 $0, $0, $2;"
+        bits = tl.inline_asm_elementwise(ASM, "=&r,r,r", [words, onto], words.dtype, True, 32 // BITS)
+    else:
+        bits = (words >> SHIFT & MASK) ^ onto
+    return bits
+
+
+@triton.jit
+def widen(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """To uint16."""
+    if V.cuda and codes.dtype == tl.uint8:  # the compiler spends six instructions on these two
+        ASM: tl.constexpr = "prmt.b32 $0, $2, 0, 0x4140; prmt.b32 $1, $2, 0, 0x4342;"
+        words = tl.inline_asm_elementwise(ASM, "=&r,=r,r", [codes], tl.uint16, True, 4)
+    else:
+        words = codes.to(tl.uint16)
+    return words
+
+
+@triton.jit
 def load_words(
     starts: tl.tensor, present: tl.tensor, WORDS: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
