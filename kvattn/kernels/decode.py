@@ -138,7 +138,7 @@ def _attend(
         state = attention.attend_range(state, query, inputs, piece.begin, piece.end, V, T, EDGE=True)
     else:
         for start in range(piece.begin, piece.end, T.keys):
-            pages, rows = find_slots(listing, picked >= 0, start + tl.arange(0, T.keys), piece.end, V)
+            pages, rows = find_slots(listing, picked >= 0, start, piece.end, V, T)
             state = attention.attend_tile(state, query, inputs, start, pages, rows, V, EDGE=True)
         state = State(state.weighted, state.offset, tl.where(picked == OUTGROWN, float("nan"), state.total))
 

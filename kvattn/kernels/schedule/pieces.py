@@ -64,8 +64,9 @@ def _split(
 
 @triton.jit
 def with_keys(piece: Piece, kv_len: tl.tensor, begin: tl.tensor, end: tl.tensor) -> Piece:
+    """For summary decode, which shares no prefix. Saying so here drops the members' lookups from its kernel."""
     request = Request(piece.request.index, piece.request.first_token, piece.request.q_len, kv_len)
-    rest = piece.part, piece.parts, piece.shared, piece.tall, piece.rank, piece.following
+    rest = piece.part, piece.parts, 0, piece.tall, piece.rank, piece.following
     return Piece(request, piece.start, piece.skip, begin, end, *rest)
 
 

@@ -56,11 +56,9 @@ def start_state(V: tl.constexpr, T: tl.constexpr) -> State:
 
 
 @triton.jit
-def _find_pages(
-    query: Query, inputs: Inputs, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
-) -> tl.tensor:
-    """The page of each key in a tile, or -1 for a page that starts past `end`."""
-    pages, key, left = matrix_row(inputs.table, query.sight.request.index), tl.arange(0, T.keys), end - start
+def find_pages(pages: tl.tensor, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> tl.tensor:
+    """From a row of a block table: the page of each key in a tile, or -1 for a page that starts past `end`."""
+    key, left = tl.arange(0, T.keys), end - start
     start = tl.cast(start, tl.uint32)
     if T.keys % V.page_size == 0 or V.page_size % T.keys == 0:  # then a thread's entries lie at constant distances
         column = key // V.page_size
@@ -91,8 +89,8 @@ def attend_range(
     If a tile holds whole pages, or a page whole tiles, `begin` must be a multiple of the smaller.
     """
     for start in range(begin, end, T.keys):
-        pages, rows = _find_pages(query, inputs, start, end, V, T), page_rows(start + tl.arange(0, T.keys), V)
-        state = attend_tile(state, query, inputs, start, pages, rows, V, EDGE)
+        pages = find_pages(matrix_row(inputs.table, query.sight.request.index), start, end, V, T)
+        state = attend_tile(state, query, inputs, start, pages, page_rows(start + tl.arange(0, T.keys), V), V, EDGE)
     return state
 
 

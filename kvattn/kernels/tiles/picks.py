@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pointer
-from kvattn.kernels.tiles.attention import page_rows
+from kvattn.kernels.tiles.attention import find_pages, page_rows
 
 OUTGROWN = tl.constexpr(-2)  # as a length: a graph was replayed with more requests than its `selected` has
 
@@ -43,16 +43,17 @@ def stretch(key: tl.tensor, planned: tl.tensor, actual: tl.tensor, TILE: tl.cons
 
 @triton.jit
 def find_slots(
-    listing: tl.tensor, sparse: tl.tensor, keys: tl.tensor, end: tl.tensor, V: tl.constexpr
+    listing: tl.tensor, sparse: tl.tensor, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's page and row. `listing` has picked blocks if `sparse`, and is a row of the block table if not."""
     PER_PAGE: tl.constexpr = V.page_size // V.block_size
-    key = keys.to(tl.uint32)
-    column = key // V.page_size if PER_PAGE == 1 else tl.where(sparse, key // V.block_size, key // V.page_size)
-    entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
-    if PER_PAGE == 1:
-        page, row = entry, page_rows(keys, V)
+    keys = start + tl.arange(0, T.keys)
+    if PER_PAGE == 1:  # then the two are alike
+        page, row = find_pages(listing, start, end, V, T), page_rows(keys, V)
     else:
-        page = tl.where(sparse, entry // PER_PAGE, entry)
+        key = keys.to(tl.uint32)
+        column = tl.where(sparse, key // V.block_size, key // V.page_size)
+        entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
+        page = tl.where(sparse, entry // PER_PAGE, entry).to(tl.int32)
         row = tl.where(sparse, entry % PER_PAGE * V.block_size + key % V.block_size, key % V.page_size)
-    return page.to(tl.int32), row
+    return page, row
