@@ -116,7 +116,8 @@ def fetch(name: str) -> Path:
         return Path(name)
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    read_config(Path(hf_hub_download(name, "config.json")).parent)
+    snapshot = Path(hf_hub_download(name, "config.json")).parent  # named for its commit
+    read_config(snapshot)
     files = [
         "config.json",
         "generation_config.json",
@@ -125,7 +126,7 @@ def fetch(name: str) -> Path:
         "*.jinja",
         "model*.safetensors",
     ]
-    return Path(snapshot_download(name, allow_patterns=files))
+    return Path(snapshot_download(name, revision=snapshot.name, allow_patterns=files))
 
 
 def read_json(file: Path, encoding: str = "utf-8-sig") -> Config:

@@ -52,6 +52,14 @@ def test_real_activations_match_the_oracle(provider):
     assert len(errors) == 3
 
 
+def test_the_weights_come_from_the_commit_whose_config_was_checked(tmp_path, monkeypatch):
+    """The hub's main branch moves on between the two downloads."""
+    save_tiny("llama", checked := tmp_path / "12fd25f")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: checked / file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision="later", **__: tmp_path / revision)
+    assert llama.fetch("some/model") == checked
+
+
 def save_tiny(family, folder):
     sizes = {
         "hidden_size": 64,
