@@ -1,7 +1,9 @@
 """Small models with random weights, one for each attention feature, and SmolLM2."""
 
 import inspect
+from pathlib import Path
 
+import huggingface_hub
 import torch
 import transformers
 from transformers.masking_utils import eager_mask
@@ -100,3 +102,10 @@ def logprobs(model, prompt, answer):
     """`[len(answer), vocabulary]`: what the model makes of each place in the answer, from one pass with no cache."""
     tokens = torch.tensor([[*prompt, *answer]], device=model.device)
     return model(tokens, use_cache=False).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu()
+
+
+def downloaded(name):
+    """A checkpoint's folder, all from one commit. Given its name, an engine would ask the hub for "main" many times."""
+    commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+    files = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
+    return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files)

@@ -26,7 +26,7 @@ def test_smollm2_with_chunks_mixed_batches_and_a_prefix_hit():
     prefix = "Paged attention keeps keys and values in pages, so that requests can share them. " * 4
     texts = ["The capital of France is", prefix + "In short,", prefix + "The reason is"]
     prompts = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)(texts).input_ids
-    results = answer(models.SMOLLM2, prompts[:2], prompts[2:], enable_mixed_chunk=True, forks=False)
+    results = answer(models.downloaded(models.SMOLLM2), prompts[:2], prompts[2:], enable_mixed_chunk=True, forks=False)
     assert_matches(model, prompts, results)
     assert results[2]["meta_info"]["cached_tokens"] == 64
 

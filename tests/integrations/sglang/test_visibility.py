@@ -27,7 +27,7 @@ def rerank(engine, batches):
 @pytest.mark.checkpoint
 @torch.no_grad()
 def test_minilm_embeds_a_ragged_batch_as_transformers_does():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = models.downloaded("sentence-transformers/all-MiniLM-L6-v2")
     texts = ["Paged attention keeps keys and values in pages. " * 9, "Why?", "The capital of France is Paris."]
     prompts = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
@@ -40,7 +40,7 @@ def test_minilm_embeds_a_ragged_batch_as_transformers_does():
 @pytest.mark.checkpoint
 @torch.no_grad()
 def test_a_cross_encoder_scores_as_transformers_does():
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    name = models.downloaded("cross-encoder/ms-marco-MiniLM-L6-v2")
     pairs = [["Where is the Louvre?", text] for text in ("It is a museum in Paris.", "Pages hold keys. " * 20)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")

@@ -32,7 +32,7 @@ def kinds(llm):
 
 @pytest.mark.checkpoint
 def test_an_embedder():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = models.downloaded("sentence-transformers/all-MiniLM-L6-v2")
     with engine(name, **POOLING) as llm:
         assert kinds(llm) == {("encoder_only", "CUSTOM")}
         results = llm.embed(TEXTS, use_tqdm=False)
@@ -44,7 +44,7 @@ def test_an_embedder():
 
 @pytest.mark.checkpoint
 def test_a_reranker():
-    name, question = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
+    name, question = models.downloaded("cross-encoder/ms-marco-MiniLM-L6-v2"), "What is the capital of France?"
     with engine(name, **POOLING) as llm:
         scores = torch.tensor([result.outputs.score for result in llm.score(question, TEXTS, use_tqdm=False)])
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -76,7 +76,7 @@ def test_an_encoders_window_reaches_both_ways(tmp_path):
 @pytest.mark.checkpoint
 def test_whisper():
     """Its 1,500 keys are more than its decoder's longest context."""
-    name, rate = "openai/whisper-tiny", 16_000
+    name, rate = models.downloaded("openai/whisper-tiny"), 16_000
     processor = transformers.AutoProcessor.from_pretrained(name)
     start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
     seconds = np.arange(rate, dtype=np.float32) / rate

@@ -39,7 +39,7 @@ def tokenizer():
 
 def test_offline_with_chunks_mixed_batches_and_a_prefix_hit(model, tokenizer):
     first = tokenizer(["The capital of France is", PREFIX + "In short,"]).input_ids
-    with engine(models.SMOLLM2, kv_cache_memory_bytes=64 << 20) as llm:
+    with engine(models.downloaded(models.SMOLLM2), kv_cache_memory_bytes=64 << 20) as llm:
         results = generate(llm, first, 10)
         results += generate(llm, [tokenizer.encode(PREFIX + "The reason is")], 4)
     assert_matches(model, results)
@@ -53,7 +53,7 @@ def test_summary_decode_finds_a_passkey(tokenizer):
     prompt = tokenizer.encode(f"{text}What is the pass key? The pass key is")
     assert len(prompt) > 1024
     sizes = {"max_model_len": 2048, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 128 << 20}
-    with engine(models.SMOLLM2, {"summary_budget": 192, "summary_dense_below": 0}, **sizes) as llm:
+    with engine(models.downloaded(models.SMOLLM2), {"summary_budget": 192, "summary_dense_below": 0}, **sizes) as llm:
         (result,) = generate(llm, [prompt], 7)
     assert "58213" in tokenizer.decode(result.outputs[0].token_ids)
 
@@ -63,7 +63,13 @@ def server(log):
     """Yields a function that makes requests of `vllm serve`, which has its engine in a process of its own."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", models.SMOLLM2, "--attention-backend", "CUSTOM"]
+    command = [
+        Path(sys.executable).with_name("vllm"),
+        "serve",
+        models.downloaded(models.SMOLLM2),
+        "--attention-backend",
+        "CUSTOM",
+    ]
     command += ["--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--max-model-len", 512]
     command += ["--block-size", 16, "--max-num-seqs", 16, "--max-num-batched-tokens", 128]
     command += ["--kv-cache-memory-bytes", 128 << 20, "--kernel-config", json.dumps(OPTIONS["kernel_config"])]
