@@ -53,9 +53,8 @@ def _decode(
     LOW: tl.constexpr,
     TALL: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = (V.group + LOW.heads - 1) // LOW.heads  # of a KV head: one, unless no tile holds its group
-    kv_head, worker = tl.program_id(0) // COLUMNS, tl.program_id(1)
-    first_head = kv_head * V.group + tl.program_id(0) % COLUMNS * LOW.heads
+    kv_head, first_head = pieces.column_heads(tl.program_id(0), V, LOW)
+    worker = tl.program_id(1)
     if beside:
         start_next(V.overlap)
     read_early(V.overlap)

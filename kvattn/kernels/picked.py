@@ -1,35 +1,24 @@
-"""Attention for tokens that each have a list of keys.
-
-Every list is as long as the next, so the host can deal them evenly, and the schedule is asked only whose a token is.
-A tile's rows are one token's heads. If those tiles are too few to fill the GPU, the lists are cut into parts.
-"""
-
-from typing import NamedTuple
+"""Attention for tokens that each have a list of keys, in the pieces of `schedule/lists.py`."""
 
 import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
-from kvattn.kernels.runtime.overlap import await_inputs
+from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Matrix, Result, matrix_row
-from kvattn.kernels.schedule import records
-from kvattn.kernels.schedule.records import Schedule, find_live, header, read_rule, step_fails
-from kvattn.kernels.tiles import attention, softmax, visibility
+from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.schedule import lists as listed
+from kvattn.kernels.schedule import pieces
+from kvattn.kernels.schedule.lists import Lists
+from kvattn.kernels.schedule.records import NONE, Schedule, read_rule
+from kvattn.kernels.tiles import attention, softmax
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row, store_part
 
-_LEAST_TILES = 4  # that are worth a part
-_LANES = tl.constexpr(4)  # that share a row's parts
-_SERVED, _PADDING, _FAILED = (tl.constexpr(status) for status in range(3))
-
-
-class Lists(NamedTuple):
-    ids: Matrix  # int32 [tokens, length]
-    length: int
-    rule_kind: int  # as for `merge`
+_ROWS = tl.constexpr(4)  # that a program merges at once, or lanes that share one row's parts
+_FEW_CUTS = 8  # with more, a row has a program to itself
 
 
 def attend_picked(
@@ -41,68 +30,64 @@ def attend_picked(
     lists: Lists,
     result: Result,
     parts: Parts,
-    invariant: bool,
 ) -> None:
-    """Fill every row of the result."""
-    tokens, tile = inputs.q.tokens, settings.low
-    room = min(settings.workers, parts.rows // v.q_heads) // tokens
-    cuts = 1 if invariant else max(min(room, lists.length // (_LEAST_TILES * tile.keys)), 1)
-    grid = (tokens * settings.columns, cuts, 1)
-    launch(_attend_picked, gpu, grid, settings.options, schedule, inputs, lists, result, parts, v, tile)
-    if cuts > 1:
-        launch(_merge_picked, gpu, (tokens, v.q_heads, 1), Options(), schedule, lists.rule_kind, result, parts, cuts, v)
+    """Finish the rows that are in one piece, and leave the rest to `merge_picked`."""
+    grid = (inputs.q.tokens * lists.cuts * settings.columns, 1, 1)
+    launch(_attend_picked, gpu, grid, settings.options, schedule, inputs, lists, result, parts, v, settings.low)
+
+
+def merge_picked(gpu: Gpu, v: Variant, schedule: Schedule, lists: Lists, result: Result, parts: Parts) -> None:
+    """Merge parts, and fill the rows that are not served."""
+    programs = 1 if lists.cuts == 1 else v.q_heads if lists.cuts > _FEW_CUTS else triton.cdiv(v.q_heads, _ROWS.value)
+    launch(_merge_picked, gpu, (result.out.tokens, programs, 1), Options(), schedule, lists, result, parts, v)
 
 
 @triton.jit
 def _attend_picked(
     schedule: Schedule, inputs: Inputs, lists: Lists, result: Result, parts: Parts, V: tl.constexpr, T: tl.constexpr
 ) -> None:
-    SHARES: tl.constexpr = (V.group + T.heads - 1) // T.heads  # of a KV head's group
-    token, column = tl.program_id(0) // (V.kv_heads * SHARES), tl.program_id(0) % (V.kv_heads * SHARES)
-    cut, cuts, kv_head, row = tl.program_id(1), tl.num_programs(1), column // SHARES, tl.arange(0, T.rows)
-    member = column % SHARES * T.heads + row
-    head, live = kv_head * V.group + tl.minimum(member, V.group - 1), (row < T.heads) & (member < V.group)
+    COLUMNS: tl.constexpr = V.kv_heads * ((V.group + T.heads - 1) // T.heads)
+    kv_head, first_head = pieces.column_heads(tl.program_id(0) % COLUMNS, V, T)
+    read_early(V.overlap)
+    rule = read_rule(schedule, V)
+    piece = listed.find_piece(schedule, lists, tl.program_id(0) // COLUMNS, inputs.q.tokens, V, T)
     await_inputs(V.overlap)
-    status = _status(schedule, token, result.out.tokens, lists.rule_kind, V)
-    if status != _SERVED:
-        attention.fill_rows(result, token.to(tl.int64) * V.q_heads + head, live & (cut == 0), status == _FAILED, V)
+    if piece.end < 0:
         return
-
-    request, rule = find_live(schedule, token).request, read_rule(schedule, V)
-    new = tl.zeros_like(row) + (token - request.first_token)
-    sight = visibility.sight_of(rule, inputs.masks, request, request.kv_len, new, live)
+    new, head, sight = pieces.listed_rows(rule, inputs, piece, first_head, tl.arange(0, T.rows), V, T)
     query, state = attention.load_query(inputs, sight, head, kv_head, V), attention.start_state(V, T)
-    ids, pages = matrix_row(lists.ids, token), matrix_row(inputs.table, request.index)
-    share = tl.cdiv(lists.length, cuts * T.keys) * T.keys
-    for start in range(cut * share, tl.minimum((cut + 1) * share, lists.length), T.keys):
-        place = start + tl.arange(0, T.keys)
-        key = tl.load(ids + place, place < lists.length, other=-1).to(tl.uint32)
-        owned = key < request.kv_len.to(tl.uint32)
-        page = tl.load(pages + (key // V.page_size).to(tl.int32), owned, other=-1)
-        listed = tl.where(owned, key.to(tl.int32), request.kv_len)  # which no row sees
-        state = attention.attend_tile(state, query, inputs, 0, page, key % V.page_size, V, EDGE=True, listed=listed)
+    for start in range(piece.begin, piece.end, T.keys):
+        key = listed.load_keys(lists, piece, start + tl.arange(0, T.keys))
+        known, page = listed.find_pages(inputs.table, piece.request, key, V)
+        row = key.to(tl.uint32) % V.page_size
+        state = attention.attend_tile(state, query, inputs, 0, page, row, V, EDGE=True, listed=known)
 
     state = attention.settle(state, query, inputs, V)
-    if cuts == 1:
-        attention.store_result(result, state, sight.token, head, live, V)
+    if piece.part == NONE:
+        attention.store_result(result, state, sight.token, head, sight.live, V)
     else:
-        store_part(parts, part_row(cut, cuts, token, head, V), live, state, V)
+        store_part(parts, part_row(piece.part, piece.parts, new, head, V), sight.live, state, V)
 
 
 @triton.jit
-def _merge_picked(schedule: Schedule, rule_kind: int, result: Result, parts: Parts, cuts: int, V: tl.constexpr) -> None:
+def _merge_picked(schedule: Schedule, lists: Lists, result: Result, parts: Parts, V: tl.constexpr) -> None:
+    start_next(V.overlap)
+    read_early(V.overlap)
+    token, lane, cuts = tl.program_id(0), tl.arange(0, _ROWS), lists.cuts
+    status, _ = listed.find_owner(schedule, lists, token, result.out.tokens, V)
     await_inputs(V.overlap)
-    if _status(schedule, tl.program_id(0), result.out.tokens, rule_kind, V) == _SERVED:
-        lane = tl.arange(0, _LANES)
-        token, head = tl.zeros_like(lane) + tl.program_id(0), tl.zeros_like(lane) + tl.program_id(1)
-        count, most = (cuts - lane + (_LANES - 1)) // _LANES, tl.cdiv(cuts, _LANES)
-        state = merge_parts(parts, part_row(lane, cuts, token, head, V), count, most, _LANES, V)
-        attention.store_result(result, softmax.combine_rows(state), token, head, lane == 0, V)
-
-
-@triton.jit
-def _status(schedule: Schedule, token: tl.tensor, rows: int, rule_kind: int, V: tl.constexpr) -> tl.tensor:
-    tokens, failed = header(schedule, records.TOKENS), step_fails(schedule, rows, rule_kind, V)
-    if (token < tokens) & ~failed:
-        failed = find_live(schedule, token).broken != 0
-    return tl.where(failed, _FAILED, tl.where(token < tokens, _SERVED, _PADDING))
+    if status != listed.SERVED:
+        for first in range(tl.program_id(1) * _ROWS, V.q_heads, tl.num_programs(1) * _ROWS):
+            row = token.to(tl.int64) * V.q_heads + first + lane
+            attention.fill_rows(result, row, first + lane < V.q_heads, status == listed.FAILED, V)
+    elif cuts > 1:
+        tokens = tl.zeros_like(lane) + token
+        if tl.num_programs(1) == V.q_heads:
+            head, count = tl.zeros_like(lane) + tl.program_id(1), (cuts - lane + (_ROWS - 1)) // _ROWS
+            state = merge_parts(parts, part_row(lane, cuts, tokens, head, V), count, tl.cdiv(cuts, _ROWS), _ROWS, V)
+            state, live = softmax.combine_rows(state), lane == 0
+        else:
+            head = tl.minimum(tl.program_id(1) * _ROWS + lane, V.q_heads - 1)
+            state = merge_parts(parts, part_row(0, cuts, tokens, head, V), tl.zeros_like(lane) + cuts, cuts, 1, V)
+            live = tl.program_id(1) * _ROWS + lane < V.q_heads
+        attention.store_result(result, state, tokens, head, live, V)

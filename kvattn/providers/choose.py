@@ -64,7 +64,7 @@ def _make(name: str, spec: AttentionSpec, page_size: int, device: torch.device, 
         return TritonProvider(spec, page_size, device)
     from kvattn.providers.gpu import hopper
 
-    return hopper.obstacle(spec, page_size, device) or hopper.HopperProvider(spec, page_size, device, strict=by_name)
+    return hopper.obstacle(spec, page_size, device) or hopper.make(spec, page_size, device, strict=by_name)
 
 
 def _writer(spec: AttentionSpec, page_size: int, device: torch.device) -> Provider[Any]:

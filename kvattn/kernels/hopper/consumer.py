@@ -9,8 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from kvattn.kernels.hopper.channels import ROWS, Channels, collect, key_tiles, no_piece, slab_width, slabs
+from kvattn.kernels.hopper import units
+from kvattn.kernels.hopper.channels import ROWS, Channels, key_tiles, slab_width, slabs, steps_of
 from kvattn.kernels.hopper.compat import barrier
+from kvattn.kernels.hopper.mail import collect, no_piece
 from kvattn.kernels.hopper.registers import (
     by_row,
     max_in_thread,
@@ -21,19 +23,18 @@ from kvattn.kernels.hopper.registers import (
     sum_in_thread,
     unpack,
 )
-from kvattn.kernels.hopper.ring import Ring, acquire, release, tile_of
+from kvattn.kernels.hopper.ring import acquire, release, tile_of
 from kvattn.kernels.hopper.store import find_rows, store
-from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.runtime.views import Cache, Result
 from kvattn.kernels.schedule import pieces
 from kvattn.kernels.schedule.records import Piece, Schedule, read_rule
 from kvattn.kernels.tiles import fp8, scores, softmax, visibility
 from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.formats import compact
 from kvattn.kernels.tiles.parts import Parts
-from kvattn.kernels.tiles.softmax import NEVER, State
+from kvattn.kernels.tiles.softmax import NEVER, SLACK, State
 from kvattn.kernels.tiles.visibility import Rule
 
-# Weights may reach 2^8 before a row's offset moves, so that few tiles need rescaling (FlashAttention-4's idea).
-_SLACK = gl.constexpr(8)
 _ROUGH_CAP = gl.constexpr(64.0)  # up to this cap, `rough_tanh` moves a weight by about as much as float16 rounds it
 
 
@@ -56,17 +57,18 @@ def consume(
     SLAB: gl.constexpr = slab_width(V)
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next piece's.
     # A soft cap needs those registers for a second copy of the scores.
-    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128
-    FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE
+    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and V.compact is None
+    FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE or V.rotated
+    VALUE_DTYPE: gl.constexpr = channels.v.tiles.dtype
     rule, scale = read_rule(schedule, V), inputs.scoring.scale
-    if V.fp8 is not None:
+    if V.widens:
         scale = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
     unit = scores.unit(scale, inputs.scoring, V)
 
     if HOLDS_Q:
         held = pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout))
     no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
-    weights = operand(no_scores, DTYPE, value_layout)
+    weights = operand(no_scores, VALUE_DTYPE, value_layout)
     values = gl.full([ROWS, V.value_width], 0, gl.float32, value_layout)
     offset = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, folded))
     totals = gl.zeros([ROWS, 8], gl.float32, folded)  # added up across threads only when a piece ends
@@ -87,23 +89,23 @@ def consume(
                 inner, outer = -T.keys, T.keys
             ended_offset, offset = softmax.settle(offset, unit), gl.full_like(offset, NEVER)
             acquire(channels.q, turn)
-            if V.fp8 is not None:
-                scale = gl.full_like(scale, inputs.scoring.scale * fp8.scale_of(inputs.cache.k, kv_head))
+            if V.widens:
+                scale = gl.full_like(scale, inputs.scoring.scale * _gain(inputs.cache, kv_head, compact.KEYS, V))
             if HOLDS_Q:
                 queries = tile_of(channels.q, turn, HALF).load(q_layout)
                 if FITS_Q:
-                    queries, size = fp8.fit_queries(queries.to(gl.bfloat16, bitcast=True))
+                    queries, size = units.fit_queries(queries, turn, V)
                 held = pack(queries)
                 barrier()
                 release(channels.q, turn)
             else:
                 if FITS_Q:
-                    size = _fit_in_place(channels.q, turn, q_layout, HALF, V)
+                    size = units.fit_in_place(channels.q, turn, q_layout, HALF, V)
                 fence_async_shared()
                 barrier()
             if FITS_Q:
                 scale *= gl.convert_layout(size, offset.type.layout, assert_trivial=True)
-            if V.fp8 is not None:
+            if V.widens:
                 unit = scores.unit(scale, inputs.scoring, V)
         left -= 1
 
@@ -129,8 +131,13 @@ def consume(
         edge = key + T.keys > outer
         if V.windowed:
             edge |= key < inner
+        if V.compact is not None and not V.knobs[3]:
+            logits *= _load_steps(channels, n, compact.KEYS, score_layout)
         logits = _score(logits, scale, rule, inputs, result, piece, kv_head, key, edge, HALF, V, T)
-        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(logits, folded), 1), unit, offset, _SLACK)
+        tops = logits
+        if V.compact is not None and not V.bf16:
+            tops = compact.lift(logits, by_row(unit, score_layout), _load_steps(channels, n, compact.VALUES, score_layout))
+        slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(tops, folded), 1), unit, offset, SLACK)
         # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
         # again on a barrier that we hold passes at once, and its branch ends the basic block.
         acquire(channels.v, n)
@@ -138,29 +145,33 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            gain = 1.0 if V.fp8 is None else fp8.scale_of(inputs.cache.v, ended_head)
-            store(result, parts, State(values, ended_offset, gl.sum(totals, 1)), gain, ended, ended_head, HALF, V, T)
+            state = State(units.unrotate(values, turn, V), ended_offset, gl.sum(totals, 1))
+            store(result, parts, state, _gain(inputs.cache, ended_head, compact.VALUES, V), ended, ended_head, HALF, V, T)
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
         exact = gl.exp2(logits * by_row(slope, score_layout) - by_row(base, score_layout))
         totals = totals * fade[:, None] + sum_in_thread(exact, folded)
-        weights = operand(exact, DTYPE, value_layout)
+        if V.compact is not None and not V.knobs[3]:
+            exact *= _load_steps(channels, n, compact.VALUES, score_layout)
+        weights = operand(exact, VALUE_DTYPE, value_layout)
         values = rescale(values, by_row(fade, value_layout))
         adding = not ending
         n += 1
 
 
 @gluon.jit
-def _fit_in_place(ring: Ring, turn: gl.tensor, LAYOUT: gl.constexpr, HALF: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """`fp8.fit_queries` for bfloat16 queries that stay in shared memory, a slab at a time. Returns the divisors."""
-    size = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
-    for slab in range(HALF * slabs(V), (HALF + 1) * slabs(V)):
-        rows = tile_of(ring, turn, slab).load(LAYOUT).to(gl.bfloat16, bitcast=True)
-        size = gl.maximum(size, fp8.row_sizes(rows.to(gl.float32)))
-    for slab in range(HALF * slabs(V), (HALF + 1) * slabs(V)):
-        tile = tile_of(ring, turn, slab)
-        tile.store(fp8.divide_queries(tile.load(LAYOUT).to(gl.bfloat16, bitcast=True), size))
-    return size
+def _gain(cache: Cache, kv_head: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """What widening left out of a head's keys, or of its values."""
+    if V.fp8 is not None:
+        gain = fp8.scale_of(cache[SIDE], kv_head)
+    else:
+        gain = 1.0 if V.compact is None else compact.GAIN
+    return gain
+
+
+@gluon.jit
+def _load_steps(channels: Channels, n: gl.tensor, SIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return steps_of(channels, n, SIDE).load(gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
@@ -180,7 +191,7 @@ def _score(
 ) -> gl.tensor:
     """From products to scores. Only at an `edge` may the tile have a key that one of the rows cannot see."""
     layout: gl.constexpr = logits.type.layout
-    factor = scale if V.fp8 is None else by_row(scale, layout)
+    factor = by_row(scale, layout) if V.widens else scale
     if V.soft_cap is not None and V.soft_cap <= _ROUGH_CAP:
         logits = rough_tanh(logits * (factor / V.soft_cap))
     else:

@@ -9,8 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kvattn.common import checks
-from kvattn.kernels.hopper.channels import Channels, box_rows, collect, key_tiles, pick
+from kvattn.kernels.hopper.channels import Channels, box_rows, key_tiles
 from kvattn.kernels.hopper.compat import barrier, tma_load
+from kvattn.kernels.hopper.mail import collect, pick
 from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve, skip, slot, tile_of
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Matrix, matrix_row
@@ -25,8 +26,7 @@ _UNPAGED = gl.constexpr(checks.UNPAGED)
 def load_tiles(
     channels: Channels,
     schedule: Schedule,
-    k_map: tma.tensor_descriptor,
-    v_map: tma.tensor_descriptor,
+    maps: gl.tuple,
     table: Matrix,
     V: gl.constexpr,
     T: gl.constexpr,
@@ -43,13 +43,16 @@ def load_tiles(
         await_inputs(V.overlap)
         for done in range(tiles):
             mbarrier.arrive(channels.hungry, pred=done == gl.maximum(tiles - _NOTICE, 0))
-            sticks_out = _sticks_out(piece, first_owned, key, V, T)
-            _copy(keys, n, reserve(keys, n), k_map, pages, kv_head, key, V, T)
+            sticks_out = V.compact is None and _sticks_out(piece, first_owned, key, V, T)
+            if V.compact is not None:
+                steps = channels.landed_steps
+                _copy(steps, n, reserve(steps, n), maps[2], pages, kv_head, key, V, T)
+            _copy(keys, n, reserve(keys, n), maps[0], pages, kv_head, key, V, T)
             n += 1  # a tile's values are used one step after its keys
             full = reserve(values, n)
             landed = values.full.index(gl.where(sticks_out, DETOUR, slot(values, n)))
-            _copy(values, n, landed, v_map, pages, kv_head, key, V, T)
-            if sticks_out:
+            _copy(values, n, landed, maps[1], pages, kv_head, key, V, T)
+            if V.compact is None and sticks_out:
                 mbarrier.wait(values.full.index(DETOUR), detours & 1)
                 _scrub(
                     tile_of(values, n).reshape([T.keys, V.value_width]), first_owned - key, piece.request.kv_len - key

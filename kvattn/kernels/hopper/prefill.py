@@ -1,14 +1,16 @@
 """Prefill for Hopper: a persistent grid, each program a scheduler, a loader, stagers and two consumers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvattn.common.checks import UNPAGED
-from kvattn.kernels.hopper.channels import STAGERS, TILE_LAYOUT, box_rows, make_channels, slab_width
+from kvattn.kernels.hopper.channels import TILE_LAYOUT, box_rows, make_channels, slab_width, stagers
 from kvattn.kernels.hopper.consumer import consume
 from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.scheduler import claim_pieces
@@ -17,15 +19,16 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Descriptor, Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
 from kvattn.kernels.runtime.variant import Tile, Variant
-from kvattn.kernels.runtime.views import Cache, Pages, Result
+from kvattn.kernels.runtime.views import Cache, Result
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, header
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts
 
-_FP8_LAYOUTS = {width: gl.NVMMASharedLayout(min(width, 128), element_bitwidth=8, rank=4) for width in (64, 128, 256)}
-# 168 registers a thread fill the processor. The other warps then give up all but 40 to the consumers.
-_OPTIONS = Options(num_warps=4, maxnreg=168)
+_BYTE_LAYOUTS = {width: gl.NVMMASharedLayout(min(width, 128), 8, rank=4) for width in (32, 64, 128, 256)}
+_STEP_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=4)
+# For each number of stagers, the registers that fill the processor. Other warps then give the consumers all but 40.
+_OPTIONS = {2: Options(num_warps=4, maxnreg=168), 4: Options(num_warps=4, maxnreg=128)}
 
 
 class _TensorMap(TensorDescriptor, Descriptor):
@@ -38,23 +41,24 @@ class _TensorMap(TensorDescriptor, Descriptor):
         return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
 
 
-class CacheMaps(NamedTuple):
+Maps = tuple[_TensorMap, _TensorMap, _TensorMap | None]  # keys, values, and a compact cache's steps
+
+
+def map_cache(cache: Cache, v: Variant, tile: Tile) -> Maps:
     """A layer's cache as TMA reads it in one kind of tile. It can be kept from call to call."""
-
-    k: _TensorMap
-    v: _TensorMap
-
-    @classmethod
-    def of(cls, cache: Cache, v: Variant, tile: Tile) -> "CacheMaps":
-        keys = _map_pages(cache.k, v, tile, v.head_dim, slab_width.fn(v))
-        return cls(keys, _map_pages(cache.v, v, tile, v.value_dim, v.value_width))
+    if v.compact is None:
+        keys = _map_pages(cache.k.data, v, tile, slab_width.fn(v))
+        return keys, _map_pages(cache.v.data, v, tile, v.value_width), None
+    k, values, steps = cache.k.data.tensor_split([v.compact.values_at, v.compact.steps_at], -1)
+    keys, codes = (_map_pages(x, v, tile, triton.next_power_of_2(x.shape[-1])) for x in (k, values))
+    return keys, codes, _map_pages(steps.view(torch.float32), v, tile, 4)
 
 
 def prefill(
     gpu: Gpu,
     v: Variant,
     tile: Tile,
-    maps: CacheMaps,
+    maps: Maps,
     schedule: Schedule,
     inputs: Inputs,
     result: Result,
@@ -64,21 +68,23 @@ def prefill(
     if not v.fp8:  # the kernel needs no more of the cache than its scales
         inputs = Inputs(inputs.q, None, inputs.table, inputs.scoring, inputs.masks)  # type: ignore[arg-type]
     grid = (min(gpu.processors, most_pieces), 1, 1)
-    launch(_hopper_prefill, gpu, grid, _OPTIONS, *maps, schedule, inputs, result, parts, v, tile)
+    launch(_hopper_prefill, gpu, grid, _OPTIONS[stagers.fn(v)], *maps, schedule, inputs, result, parts, v, tile)
 
 
-def _map_pages(pages: Pages, v: Variant, tile: Tile, dim: int, width: int) -> _TensorMap:
-    """Four axes take any strides, K and V side by side among them. A bad page id or a channel past `dim` reads as 0."""
-    count, rows = (1, pages.count) if v.page_size == UNPAGED else (pages.count, v.page_size)
-    strides = [pages.page_stride or 16, pages.head_stride or 16, pages.row_stride, 1]  # an axis of size 1 may have 0
-    layout = _FP8_LAYOUTS[width] if v.fp8 else TILE_LAYOUT.value
-    return _TensorMap(pages.data, [count, v.kv_heads, rows, dim], strides, [1, 1, box_rows.fn(v, tile), width], layout)
+def _map_pages(pages: torch.Tensor, v: Variant, tile: Tile, width: int) -> _TensorMap:
+    """Four axes take any strides, K and V side by side among them. A bad page id or a channel too many reads as 0."""
+    (count, _, _, dim), (page_stride, row_stride, head_stride, _) = pages.shape, pages.stride()
+    count, rows = (1, count) if v.page_size == UNPAGED else (count, v.page_size)
+    strides = [page_stride or 16, head_stride or 16, row_stride, 1]  # an axis of size 1 may have 0
+    layout = _BYTE_LAYOUTS[width] if pages.itemsize == 1 else TILE_LAYOUT.value if pages.itemsize == 2 else _STEP_LAYOUT
+    return _TensorMap(pages, [count, v.kv_heads, rows, dim], strides, [1, 1, box_rows.fn(v, tile), width], layout)
 
 
 @gluon.jit
 def _hopper_prefill(
     k_map: tma.tensor_descriptor,
     v_map: tma.tensor_descriptor,
+    step_map: tma.tensor_descriptor,
     schedule: Schedule,
     inputs: Inputs,
     result: Result,
@@ -91,16 +97,17 @@ def _hopper_prefill(
         if gl.program_id(0) == 0:
             await_inputs(V.overlap)
         return
-    channels = make_channels(k_map, v_map, V, T)
+    maps = (k_map, v_map) if step_map is None else (k_map, v_map, step_map)
+    channels = make_channels(maps, V, T)
     fence_async_shared()
     gl.warp_specialize(
         [
             (consume, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T)),
             (consume, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T)),
-            (load_tiles, (channels, schedule, k_map, v_map, inputs.table, V, T)),
+            (load_tiles, (channels, schedule, maps, inputs.table, V, T)),
             (claim_pieces, (channels, schedule, inputs.masks.spans, V, T)),
-            (stage, (channels, inputs.q, V, T)),
+            (stage, (channels, schedule, inputs.q, V, T)),
         ],
-        [4, 1, 1, STAGERS],
-        [232, 40, 40, 40],
+        [4, 1, 1, stagers(V)],
+        [232 if stagers(V) == 2 else 216, 40, 40, 40],
     )

@@ -1,4 +1,4 @@
-"""Work on a product's registers that moves no data between threads."""
+"""Work on a product's registers, without going through shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -44,6 +44,28 @@ def rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.neu.f32 p, $2, 1.0; @p mul.f32 $0, $0, $2; }", "=f,0,f", [x, factor], gl.float32, True, 1
     )
+
+
+@gluon.jit
+def butterflies(x: gl.tensor) -> gl.tensor:
+    """Multiply float32 rows by the Hadamard matrix. Bits 1 and 2 of a column are bits 0 and 1 of its thread."""
+    ROWS: gl.constexpr = x.shape[0]
+    SIZE: gl.constexpr = x.shape[1]
+    layout: gl.constexpr = x.type.layout
+    for stage in gl.static_range(8):
+        if stage == 1 or stage == 2:
+            partner = gl.inline_asm_elementwise(_exchange(stage), "=f,f", [x], gl.float32, True, 1)
+            column = gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
+            x = gl.fma(x, gl.where(column >> stage & 1 != 0, -1.0, 1.0).broadcast_to(ROWS, SIZE), partner)
+        elif 1 << stage < SIZE:
+            a, b = gl.split(x.reshape([ROWS, SIZE >> stage + 1, 2, 1 << stage]).permute((0, 1, 3, 2)))
+            x = gl.convert_layout(gl.join(a + b, a - b).permute((0, 1, 3, 2)).reshape([ROWS, SIZE]), layout, True)
+    return x
+
+
+@gluon.constexpr_function
+def _exchange(lanes: int) -> str:
+    return f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;"
 
 
 @gluon.jit

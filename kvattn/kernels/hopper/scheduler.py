@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kvattn.kernels.hopper.channels import Channels, no_piece, post
+from kvattn.kernels.hopper.channels import Channels
+from kvattn.kernels.hopper.mail import no_piece, post
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import Schedule, header, read_rule
@@ -18,7 +19,7 @@ def claim_pieces(channels: Channels, schedule: Schedule, spans: Spans, V: gl.con
     number, turn = gl.program_id(0), 0
     while number < count:
         piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule, V), spans, number, V, T)
-        post(channels.pieces, turn, piece, kv_head)
+        post(channels.pieces, turn, piece, kv_head, 1)
         await_inputs(V.overlap)
         mbarrier.wait(channels.hungry, turn & 1)  # so that the next piece goes to a program that is nearly free
         number = count
@@ -28,4 +29,4 @@ def claim_pieces(channels: Channels, schedule: Schedule, spans: Spans, V: gl.con
                 gl.store(schedule.data + records.TICKET, 0)
             number = programs + ticket
         turn += 1
-    post(channels.pieces, turn, no_piece(-1), 0)
+    post(channels.pieces, turn, no_piece(-1), 0, 1)

@@ -26,7 +26,7 @@ def store(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    """`gain` is the scale of an fp8 cache's values."""
+    """`gain` is what widening left out of the values."""
     value_layout: gl.constexpr = state.weighted.type.layout
     per_row: gl.constexpr = state.offset.type.layout
     new, head, live = find_rows(piece, kv_head, result, per_row, HALF, V, T)
@@ -38,16 +38,16 @@ def store(
             result.out.data.dtype.element_ty
         )
         # Rearranged, a thread stores 16 bytes at a time. That takes shared memory, which the largest tiles use up.
-        CROWDED: gl.constexpr = V.head_width > 128 and (V.fp8 is not None or T.keys > 64)
+        CROWDED: gl.constexpr = V.head_width > 128 and (V.widens or T.keys > 64)
         layout: gl.constexpr = value_layout if CROWDED else gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         own, heads, stored = find_rows(piece, kv_head, result, gl.SliceLayout(1, layout), HALF, V, T)
         starts = row_starts(result.out, piece.request.first_token + own, heads)
-        _store_rows(starts, stored, gl.convert_layout(out, layout), V.value_dim)
+        store_rows(starts, stored, gl.convert_layout(out, layout), V.value_dim)
     else:
         store_mass(parts, part_row(piece.part, piece.parts, new, head, V), live, state, V)
         first, members, left = find_rows(piece, kv_head, result, gl.SliceLayout(1, value_layout), HALF, V, T)
         values, _ = part_starts(parts, part_row(piece.part, piece.parts, first, members, V), V)
-        _store_rows(values, left, state.weighted * gain, V.value_width)
+        store_rows(values, left, state.weighted * gain, V.value_width)
 
 
 @gluon.jit
@@ -65,7 +65,7 @@ def find_rows(
 
 
 @gluon.jit
-def _store_rows(starts: gl.tensor, live: gl.tensor, rows: gl.tensor, DIM: gl.constexpr) -> None:
+def store_rows(starts: gl.tensor, live: gl.tensor, rows: gl.tensor, DIM: gl.constexpr) -> None:
     channel, inside = gl.arange(0, rows.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :], live[:, None]
     if DIM < rows.shape[1]:
         inside = inside & (channel < DIM)

@@ -10,6 +10,7 @@ from kvattn.kernels.runtime.launch import Options
 from kvattn.kernels.runtime.variant import Tile, Variant
 
 PIECE_ROWS = 128  # in a piece of prefill, whichever kernel takes it
+LATENT_TILE = 64  # rows, and keys, of Hopper's latent kernel
 SCORE_TILE = 64  # blocks that summary decode scores together
 
 
@@ -65,10 +66,9 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
     columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
     low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
-    converts = v.fp8 or v.compact
-    if roomy and not converts:
+    if roomy and not v.widens:
         low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
-    elif converts and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
+    elif v.widens and lowest * width <= 2048:  # conversion is the cost, and smaller programs overlap it better
         tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
     def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
@@ -100,6 +100,13 @@ def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
     )
 
 
+def hopper_latent(v: Variant, gpu: Gpu) -> DecodeSettings:
+    """The options are for the portable kernel, which takes the same pieces if a call is not for the Gluon one."""
+    heads = triton.cdiv(v.group, triton.cdiv(v.group, LATENT_TILE))
+    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(LATENT_TILE, heads, LATENT_TILE)
+    return DecodeSettings(tile, None, Options(8, 1), columns, max(gpu.processors // columns, 1), 1)
+
+
 def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
     """As long as two programs have room for. Products of 64 rows keep a third tile each of keys and values."""
     room = gpu.shared_bytes // 2 - tile.rows * v.head_width * 2
@@ -113,7 +120,7 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
     if gpu.hopper and not (v.fp32 or v.latent) and width <= 256:
         if width == 256:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 32), Options(8, 5))
-        if v.fp8 or v.compact:  # unpacking needs registers
+        if v.widens:  # unpacking needs registers
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 128 if v.fp8 else 64), Options(8, 5))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
     if gpu.hopper and not (v.fp32 or (v.fp8 and not v.latent)):  # the sums of 64 rows fill the registers of eight warps
@@ -127,9 +134,10 @@ def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
 
     A narrow window would leave most of a long tile hidden.
     """
-    wide = v.head_dim > (128 if v.fp8 else 192) or v.value_dim > 128
+    wide = v.head_dim > (128 if v.widens else 192) or v.value_dim > 128
     keys = 64 if wide or masked or (window is not None and window <= 256) else 128
-    return Tile(PIECE_ROWS, v.group, keys // 2 if masked and v.value_dim > 128 else keys)
+    crowded = (masked and v.value_dim > 128) or (v.compact and wide)
+    return Tile(PIECE_ROWS, v.group, keys // 2 if crowded else keys)
 
 
 def score(v: Variant, gpu: Gpu) -> ScoreSettings:

@@ -10,6 +10,7 @@ from kvattn.formats import Compact, DsMla, Format
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.summary import summary_shape
 
+KNOBS = [1, 1, 0, 0, 0, 0, 0, 0]
 _FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -34,6 +35,8 @@ class Variant:
     fp8: str | None
     fp8_pairs: bool  # a row of values can be read as uint16, and each half of it fills a matrix product
     compact: Compact | None
+    rotated: bool  # by that format
+    widens: bool  # fp8 or compact: a tile is converted before it is multiplied
     ds_mla: bool
     soft_cap: float | None
     windowed: bool  # a row may not see the first keys, for a window or a chunk
@@ -45,6 +48,7 @@ class Variant:
     summary_rows: int
     summary_width: int
     sparse_len: int  # the most new tokens of a sparse request
+    knobs: tuple = ()
 
     @classmethod
     def of(
@@ -81,6 +85,8 @@ class Variant:
             fp8=_FP8_NAMES.get(dtypes[1]),
             fp8_pairs=dtypes[1] in _FP8_NAMES and dtypes[0] != torch.float32 and dims[1] % 2 == 0 and dims[1] > 16,
             compact=format if isinstance(format, Compact) else None,
+            rotated=isinstance(format, Compact) and format.rotated,
+            widens=dtypes[1] in _FP8_NAMES or isinstance(format, Compact),
             ds_mla=isinstance(format, DsMla),
             soft_cap=soft_cap,
             windowed=windowed or chunk > 0,
@@ -92,6 +98,7 @@ class Variant:
             summary_rows=summary_rows,
             summary_width=summary_width,
             sparse_len=1 + max_drafts,
+            knobs=tuple(KNOBS),
         )
 
 

@@ -22,6 +22,14 @@ def advance(piece: Piece, chain: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def column_heads(column: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The KV head of one of a worker's programs, and its first query head."""
+    COLUMNS: tl.constexpr = (V.group + T.heads - 1) // T.heads  # of a KV head: one, unless no tile holds its group
+    kv_head = column // COLUMNS
+    return kv_head, kv_head * V.group + column % COLUMNS * T.heads
+
+
+@triton.jit
 def find_long_piece(
     schedule: Schedule, rule: Rule, spans: Spans, number: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tuple[Piece, tl.tensor]:
@@ -78,7 +86,7 @@ def new_token(piece: Piece, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _row_from_start(piece: Piece, row: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return tl.cast(piece.skip + row if PIECE_ROWS % T.heads else row, tl.uint32)
+    return tl.cast(piece.skip + row if T.rows % T.heads else row, tl.uint32)
 
 
 @triton.jit
@@ -99,6 +107,16 @@ def find_rows(
 def own_sight(rule: Rule, masks: Masks, piece: Piece, new: tl.tensor, live: tl.tensor) -> Sight:
     """For a piece that is not shared."""
     return visibility.sight_of(rule, masks, piece.request, piece.end, new, live)
+
+
+@triton.jit
+def listed_rows(
+    rule: Rule, inputs: Inputs, piece: Piece, first_head: tl.tensor, row: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, Sight]:
+    """For a piece of a list, which has one token, and may have any of its request's keys."""
+    _, head, live = find_rows(piece, first_head, row, inputs.q.tokens, V, T)
+    new, request = piece.start + row * 0, piece.request
+    return new, head, visibility.sight_of(rule, inputs.masks, request, request.kv_len, new, live & (row < T.heads))
 
 
 @triton.jit

@@ -45,5 +45,9 @@ def _prefetch_rows(
 ) -> None:
     LINE: tl.constexpr = 8 * _LINE_BYTES // pages.data.dtype.element_ty.primitive_bitwidth
     channel = tl.arange(0, (WIDTH + LINE - 1) // LINE)[None, :] * LINE
-    at, wanted = slot_starts(pages, page, row, head)[:, None] + channel, live[:, None] & (channel < DIM)
+    prefetch_lines(slot_starts(pages, page, row, head)[:, None] + channel, live[:, None] & (channel < DIM))
+
+
+@triton.jit
+def prefetch_lines(at: tl.tensor, wanted: tl.tensor) -> None:
     tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [at, wanted.to(tl.int32)], tl.int32, False, 1)

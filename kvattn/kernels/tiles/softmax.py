@@ -20,6 +20,8 @@ NEVER = tl.constexpr(-math.inf)  # NaN can have no such name: Triton would take 
 # and could soon overflow the exponential. There `unit` gives way to a power of two, whose products are
 # exact. Neighbouring float32 scores are then over a logit apart, so no meaningful weight changes.
 _HUGE = tl.constexpr(2.0**24)
+# Weights that may reach 2^8 before a row's offset moves leave few tiles to rescale (FlashAttention-4's idea).
+SLACK = tl.constexpr(8)
 
 
 class State(NamedTuple):
@@ -52,17 +54,17 @@ def cap_scores(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, PRECISE: 
 
 @triton.jit
 def advance(
-    top: tl.tensor, unit: tl.tensor, offset: tl.tensor, SLACK: tl.constexpr = 0
+    top: tl.tensor, unit: tl.tensor, offset: tl.tensor, ALLOWED: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take in each row's top score in a new tile. Return `(slope, base, fade, offset)`.
 
     The tile's weights are then `exp2(score * slope - base)`, and what came before is multiplied by `fade`.
-    A row's offset stays where it is unless a weight would exceed `2^SLACK`.
+    A row's offset stays where it is unless a weight would exceed `2^ALLOWED`.
     """
     exact_unit = round_up(unit)
     new_offset = tl.maximum(offset, top * tl.where(tl.abs(top * unit) < _HUGE, unit, exact_unit))
-    if SLACK:
-        new_offset = tl.where(new_offset - offset > SLACK, new_offset, offset)
+    if ALLOWED:
+        new_offset = tl.where(new_offset - offset > ALLOWED, new_offset, offset)
     base = or_zero(new_offset)
     return tl.where(tl.abs(base) < _HUGE, unit, exact_unit), base, tl.exp2(offset - base), new_offset
 

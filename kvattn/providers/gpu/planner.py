@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from kvattn.common import checks, prefixes
-from kvattn.kernels.runtime import tuning
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.tuning import PIECE_ROWS, DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
@@ -70,10 +69,19 @@ def rule_kind(step: Step) -> int:
 
 
 class Planner:
-    def __init__(self, spec: AttentionSpec, v: Variant, gpu: Gpu, device: torch.device, side_by_side: bool) -> None:
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        v: Variant,
+        gpu: Gpu,
+        device: torch.device,
+        decode: tuple[DecodeSettings, DecodeSettings | None],
+        side_by_side: bool,
+    ) -> None:
+        """`decode` is as `tuning.decode` gives it."""
         self.spec, self.variant, self.gpu, self._device = spec, v, gpu, device
         self._shares = sharing_obstacle(spec) is None and v.page_size != checks.UNPAGED
-        general, small = tuning.decode(v, gpu, spec.batch_invariant)
+        general, small = decode
         keys = general.low.keys
 
         def mode(settings: DecodeSettings, tile: int) -> Mode:

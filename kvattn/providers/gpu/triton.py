@@ -9,12 +9,15 @@ from kvattn.common import checks, slabs
 from kvattn.common.slabs import Heads, Slabs
 from kvattn.kernels.decode import decode
 from kvattn.kernels.merge import merge
-from kvattn.kernels.picked import Lists, attend_picked
+from kvattn.kernels.picked import attend_picked, merge_picked
 from kvattn.kernels.prefill import prefill
 from kvattn.kernels.runtime import gpu, tuning
+from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Cache, Matrix, Pages, Result, Rows, Sinks
+from kvattn.kernels.schedule.lists import Lists
 from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.picks import Picks
 from kvattn.kernels.tiles.rotary import Pairing, Rotation
 from kvattn.kernels.tiles.scores import Scoring
 from kvattn.kernels.tiles.slabs import SlabRows
@@ -49,7 +52,7 @@ class TritonProvider(Provider[GpuWork]):
             spec.chunk or 0,
             spec.summary.max_drafts if spec.summary else 0,
         )
-        self._planner = Planner(spec, self.variant, self.gpu, device, self.persistent)
+        self._planner = Planner(spec, self.variant, self.gpu, device, self._tune_decode(), self.persistent)
         self._summaries = self._planner.summaries
         self._prefill = tuning.prefill(self.variant, self.gpu)
         turns = self.turns
@@ -100,10 +103,10 @@ class TritonProvider(Provider[GpuWork]):
         if call.picked is None:
             self._attend_scheduled(call, inputs, result)
         else:
-            lists = Lists(Matrix.of(call.picked), call.picked.shape[1], rule_kind(step))
-            settings, schedule = self._planner.general.settings, work.space.schedule
-            invariant = self.spec.batch_invariant
-            attend_picked(self.gpu, self.variant, settings, schedule, inputs, lists, result, work.parts, invariant)
+            room = 0 if self.spec.batch_invariant else work.parts.rows // self.spec.num_q_heads
+            lists = Lists.of(call.picked, q.tokens, self._planner.general.settings, room, rule_kind(step))
+            self._run_picked(call, inputs, result, lists)
+            merge_picked(self.gpu, self.variant, work.space.schedule, lists, result, work.parts)
         if result.out.data is not out:
             out.copy_(result.out.data)
 
@@ -114,8 +117,7 @@ class TritonProvider(Provider[GpuWork]):
             self._run_prefill(call, inputs, result, launches.long_pieces)
         picks = self._summaries.pick(work.scoring, call, inputs, result) if self._summaries and work.scoring else None
         if launches.decode:
-            beside = launches.long_pieces > 0 and picks is None
-            decode(self.gpu, self.variant, launches.decode, schedule, inputs, result, work.parts, picks, beside)
+            self._run_decode(call, inputs, result, launches.decode, picks, launches.long_pieces > 0 and picks is None)
         if launches.merge:
             merge(self.gpu, self.variant, schedule, work.parts, result, launches.longest, rule_kind(step))
 
@@ -128,6 +130,25 @@ class TritonProvider(Provider[GpuWork]):
     def limits_to_warm(self) -> list[tuple[int, int]]:
         policy = self._planner.general.policy
         return [(1, 1), (policy.workers + 1, 1), (1, policy.short_len + 1)]
+
+    def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
+        return tuning.decode(self.variant, self.gpu, self.spec.batch_invariant)
+
+    def _run_decode(
+        self,
+        call: Call[GpuWork],
+        inputs: Inputs,
+        result: Result,
+        settings: DecodeSettings,
+        picks: Picks | None,
+        beside: bool,
+    ) -> None:
+        work = call.work
+        decode(self.gpu, self.variant, settings, work.space.schedule, inputs, result, work.parts, picks, beside)
+
+    def _run_picked(self, call: Call[GpuWork], inputs: Inputs, result: Result, lists: Lists) -> None:
+        work, settings = call.work, self._planner.general.settings
+        attend_picked(self.gpu, self.variant, settings, work.space.schedule, inputs, lists, result, work.parts)
 
     def _run_prefill(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
         work = call.work

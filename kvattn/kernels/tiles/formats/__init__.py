@@ -61,7 +61,7 @@ def products(q: tl.tensor, k: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def top(scores: tl.tensor, unit: tl.tensor, v: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """For each row, the score that should get a weight of about 1."""
-    return tl.max(scores if V.compact is None or V.fp32 else compact.lift(scores, unit, v), 1)
+    return tl.max(scores if V.compact is None or V.fp32 else compact.lift(scores, unit[:, None], v.step[None, :]), 1)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from kvattn.kernels.runtime.views import Pages, load_rows, slot_starts, store_ro
 from kvattn.kernels.tiles import fp8
 from kvattn.kernels.tiles.formats import hadamard, int8, k6v4, planes
 
-_KEYS, _VALUES = tl.constexpr(0), tl.constexpr(1)
-_GAIN = tl.constexpr(512.0)  # what `_levels` leaves out
+KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+GAIN = tl.constexpr(512.0)  # what `_levels` leaves out
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it makes the adder round to a whole number, in the sum's low bits
 
 
@@ -27,12 +27,12 @@ class Heads(NamedTuple):
 
 @triton.jit
 def fit_queries(q: tl.tensor, scale: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if V.compact.rotated:
+    if V.rotated:
         q = hadamard.rotate(q.to(tl.float32))
     if not V.fp32 and q.dtype != tl.float16:
         q, size = fp8.fit_queries(q)
         scale *= size
-    return q, scale * _GAIN
+    return q, scale * GAIN
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def load(
 
 @triton.jit
 def products(q: tl.tensor, k: Heads, V: tl.constexpr) -> tl.tensor:
-    levels = _operands(k, q.shape[0], V, _KEYS)
+    levels = _operands(k, q.shape[0], V, KEYS)
     queries, sums = planes.split(q, len(levels)), tl.zeros([q.shape[0], k.step.shape[0]], tl.float32)
     for i in tl.static_range(len(levels)):
         sums = tl.dot(queries[i], tl.trans(levels[i]), sums, input_precision="ieee")
@@ -53,19 +53,19 @@ def products(q: tl.tensor, k: Heads, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def lift(scores: tl.tensor, unit: tl.tensor, v: Heads) -> tl.tensor:
-    """Add each value's step to its scores, as a power of two.
+def lift(scores: tl.tensor, unit: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Add each value's step to its scores, as a power of two. `unit` is a column, and `step` a row.
 
     A weight times its step must fit float16, so the largest of those is to be about 1, not the largest weight.
     The floor keeps the weights' total within float32.
     """
-    exponent = tl.maximum((v.step.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127, -90)
-    return scores + exponent.to(tl.float32)[None, :] * (1.0 / unit)[:, None]
+    exponent = tl.maximum((step.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127, -90)
+    return scores + exponent.to(tl.float32) * (1.0 / unit)
 
 
 @triton.jit
 def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: Heads, V: tl.constexpr) -> tl.tensor:
-    levels = _operands(v, sums.shape[0], V, _VALUES)
+    levels = _operands(v, sums.shape[0], V, VALUES)
     weights = (weights * v.step[None, :]).to(levels[0].dtype)
     before, after = planes.split(sums, len(levels)), ()
     for i in tl.static_range(len(levels)):
@@ -75,20 +75,43 @@ def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: Heads, V
 
 @triton.jit
 def restore(sums: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return (hadamard.restore(sums) if V.compact.rotated else sums) * _GAIN
+    return (hadamard.restore(sums) if V.rotated else sums) * GAIN
 
 
 @triton.jit
 def read_keys(starts: tl.tensor, live: tl.tensor, V: tl.constexpr) -> tl.tensor:
     k = _load_keys(starts, live, V, False)
-    return restore(_levels(planes.join(k.codes), V, _KEYS).to(tl.float32), V) * k.step[:, None]
+    return restore(_levels(planes.join(k.codes), V, KEYS).to(tl.float32), V) * k.step[:, None]
+
+
+@triton.constexpr_function
+def byte_planes(v: tl.constexpr, side: int) -> int:
+    """A head's codes lie in so many runs of bytes. The same stretch of each gives one stretch of channels."""
+    return 3 if (v.compact.name, side) == ("k6v4", KEYS.value) else 1
+
+
+@triton.jit
+def unpack_levels(packed: tl.tuple, DTYPE: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """From such stretches, as `_levels` gives them, in either 16-bit type."""
+    if V.compact.name == "int8":
+        codes = int8.unpack(packed[0], V)
+    elif SIDE == KEYS:
+        codes = k6v4.unpack_keys(packed[0], packed[1], packed[2], V)
+    else:
+        codes = k6v4.unpack_values(packed[0], V)
+    if DTYPE == tl.float16:
+        levels = _levels(planes.join(codes), V, SIDE)
+    else:  # a code's bits are the bfloat16 `code * 2^-133`
+        bits = planes.widen(planes.join(codes), V).to(DTYPE, bitcast=True)
+        levels = bits * (2.0**133 / GAIN) - _centre(V, SIDE) / GAIN
+    return levels
 
 
 @triton.jit
 def store(starts: tl.tensor, live: tl.tensor, k: tl.tensor, v: tl.tensor, V: tl.constexpr) -> None:
     """Whole rows, from whole heads whose padding is zeros."""
-    k, k_step = _round(k.to(tl.float32), V, _KEYS)
-    v, v_step = _round(v.to(tl.float32), V, _VALUES)
+    k, k_step = _round(k.to(tl.float32), V, KEYS)
+    v, v_step = _round(v.to(tl.float32), V, VALUES)
     if V.compact.name == "int8":
         int8.store(starts, live, k, v, V)
     else:
@@ -138,8 +161,8 @@ def _operands(heads: Heads, ROWS: tl.constexpr, V: tl.constexpr, SIDE: tl.conste
 
 @triton.jit
 def _levels(codes: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
-    """Divided by `_GAIN`, and exact. A code's bits are the float16 `code * 2^-24`, so two take one multiply-add."""
-    levels = planes.widen(codes, V).to(tl.float16, bitcast=True) * (2**24 / _GAIN) - _centre(V, SIDE) / _GAIN
+    """Divided by `GAIN`, and exact. A code's bits are the float16 `code * 2^-24`, so two take one multiply-add."""
+    levels = planes.widen(codes, V).to(tl.float16, bitcast=True) * (2**24 / GAIN) - _centre(V, SIDE) / GAIN
     return levels.to(tl.float32) if V.fp32 else levels
 
 
@@ -147,7 +170,7 @@ def _levels(codes: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
 def _round(heads: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Codes, and a column of steps."""
     TOP: tl.constexpr = V.compact.tops[SIDE]
-    if V.compact.rotated:
+    if V.rotated:
         heads = hadamard.rotate(heads)
     # Compared as integers, NaN is the largest.
     largest = tl.max(heads.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)

@@ -10,17 +10,19 @@ _SEED = tl.constexpr(SIGN_SEED)
 
 @triton.jit
 def rotate(x: tl.tensor) -> tl.tensor:
-    return _butterflies(x * _gains(x.shape[1]))
+    return _butterflies(x * gains(tl.arange(0, x.shape[1])))
 
 
 @triton.jit
 def restore(x: tl.tensor) -> tl.tensor:
-    return _butterflies(x) * _gains(x.shape[1])
+    return _butterflies(x) * gains(tl.arange(0, x.shape[1]))
 
 
 @triton.jit
-def _gains(SIZE: tl.constexpr) -> tl.tensor:
-    channel = tl.arange(0, SIZE).to(tl.uint32)[None, :]
+def gains(channels: tl.tensor) -> tl.tensor:
+    """As a row, for all of a head's channels."""
+    SIZE: tl.constexpr = channels.shape[0]
+    channel = channels.to(tl.uint32)[None, :]
     return tl.where(channel * channel * _SEED >> 31 != 0, -(SIZE**-0.5), SIZE**-0.5)
 
 

@@ -9,7 +9,12 @@ from kvattn.kernels.tiles.formats import planes
 
 @triton.jit
 def load_keys(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    return (planes.field(load_rows(starts, present, V.compact.values_at, V.head_width), 0, 0xFF, 0x80, V),)
+    return unpack(load_rows(starts, present, V.compact.values_at, V.head_width), V)
+
+
+@triton.jit
+def unpack(signed: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    return (planes.field(signed, 0, 0xFF, 0x80, V),)
 
 
 @triton.jit

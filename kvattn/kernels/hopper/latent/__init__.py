@@ -1,0 +1,1 @@
+"""Latent attention for Hopper, whose 512 sums for each row are more than one warpgroup holds."""

@@ -1,0 +1,80 @@
+"""One kernel for decode, prefill and picked keys: each program a gatherer, a scorer and two adders.
+
+A tile of keys lies in shared memory once, and is also the values. The queries and two such tiles fill it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from kvattn.kernels.hopper.latent.adder import add
+from kvattn.kernels.hopper.latent.channels import make_channels
+from kvattn.kernels.hopper.latent.gatherer import gather
+from kvattn.kernels.hopper.latent.jobs import HALVES, count_chains
+from kvattn.kernels.hopper.latent.scorer import score
+from kvattn.kernels.runtime.gpu import Gpu
+from kvattn.kernels.runtime.launch import Options, launch
+from kvattn.kernels.runtime.overlap import await_inputs, read_early
+from kvattn.kernels.runtime.tuning import DecodeSettings
+from kvattn.kernels.runtime.variant import Tile, Variant
+from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.schedule.lists import Lists
+from kvattn.kernels.schedule.records import Schedule
+from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.parts import Parts
+
+# 128 registers a thread fill the processor. The adders then take from the others.
+_OPTIONS = Options(num_warps=4, maxnreg=128)
+
+
+def attend(
+    gpu: Gpu,
+    v: Variant,
+    settings: DecodeSettings,
+    schedule: Schedule,
+    inputs: Inputs,
+    lists: Lists | None,
+    result: Result,
+    parts: Parts,
+) -> None:
+    """The decode kernel's pieces, or those of `lists`."""
+    workers = settings.workers if lists is None else min(settings.workers, inputs.q.tokens * lists.cuts)
+    arguments = schedule, inputs, lists, result, parts, v, settings.low
+    launch(_hopper_latent, gpu, (settings.columns, workers, 1), _OPTIONS, *arguments, False)
+
+
+def prefill(
+    gpu: Gpu, v: Variant, tile: Tile, schedule: Schedule, inputs: Inputs, result: Result, parts: Parts, most_pieces: int
+) -> None:
+    grid = (HALVES.value, min(gpu.processors // HALVES.value, most_pieces), 1)
+    launch(_hopper_latent, gpu, grid, _OPTIONS, schedule, inputs, None, result, parts, v, tile, True)
+
+
+@gluon.jit
+def _hopper_latent(
+    schedule: Schedule,
+    inputs: Inputs,
+    lists: Lists,
+    result: Result,
+    parts: Parts,
+    V: gl.constexpr,
+    T: gl.constexpr,
+    LONG: gl.constexpr,
+) -> None:
+    read_early(V.overlap)
+    chains = count_chains(schedule, inputs, lists, LONG)
+    if gl.program_id(1) >= chains:
+        if gl.program_id(0) + gl.program_id(1) == 0:
+            await_inputs(V.overlap)
+        return
+    channels = make_channels(inputs.q.data.dtype.element_ty, V, T)
+    LISTED: gl.constexpr = lists is not None
+    gl.warp_specialize(
+        [
+            (gather, (channels, schedule, inputs, lists, chains, V, T, LONG)),
+            (score, (channels, schedule, inputs, V, T, LONG, LISTED)),
+            (add, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T, LONG, LISTED)),
+            (add, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T, LONG, LISTED)),
+        ],
+        [4, 4, 4],
+        [80, 160, 160],
+    )
