@@ -8,13 +8,13 @@ from kvattn.kernels.runtime.launch import launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Variant
-from kvattn.kernels.runtime.views import Result, matrix_row
+from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import NONE, Piece, Schedule, header, read_piece, read_rule
 from kvattn.kernels.tiles import attention
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts, store_part
-from kvattn.kernels.tiles.picks import OUTGROWN, Picks, find_slots, picks_start, stretch
+from kvattn.kernels.tiles.picks import OUTGROWN, Picks, find_slots
 from kvattn.kernels.tiles.prefetch import prefetch
 from kvattn.kernels.tiles.softmax import State
 from kvattn.kernels.tiles.visibility import Rule
@@ -71,7 +71,7 @@ def _decode(
         LOWERS: tl.constexpr = LOW.keys == TALL.keys and not V.windowed and V.fp8 is None and picks is None
         while (chain < chains) & (piece.tall != 0 if LOWERS else True):
             _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, TALL)
-            chain, piece = _next(schedule, piece, chain, chains)
+            chain, piece = pieces.next_piece(schedule, piece, chain, chains)
         if LOWERS:
             _attend_rest(schedule, rule, inputs, result, parts, picks, piece, chain, chains, first_head, V, LOW)
     else:
@@ -79,12 +79,6 @@ def _decode(
     # The last to start does the waiting, so that it keeps no other program from a processor.
     if (tl.program_id(0) == 0) & (worker == tl.num_programs(1) - 1):
         await_inputs(V.overlap)
-
-
-@triton.jit
-def _next(schedule: Schedule, piece: Piece, chain: tl.tensor, chains: tl.tensor) -> tuple[tl.tensor, Piece]:
-    chain, number = pieces.advance(piece, chain)
-    return chain, read_piece(schedule, tl.where(chain < chains, number, 0))
 
 
 @triton.jit
@@ -103,7 +97,7 @@ def _attend_rest(
     T: tl.constexpr,
 ) -> None:
     while chain < chains:
-        chain, following = _next(schedule, piece, chain, chains)  # on its way while this one is attended
+        chain, following = pieces.next_piece(schedule, piece, chain, chains)  # on its way while this one is attended
         _attend(schedule, rule, inputs, result, parts, picks, piece, first_head, V, T)
         piece = following
 
@@ -122,13 +116,8 @@ def _attend(
     T: tl.constexpr,
 ) -> None:
     kv_head = first_head // V.group
-    if picks is not None:  # a sparse request is attended as a dense one whose only keys are those picked for this head
-        own = picks_start(picks, piece.rank, kv_head, V)
-        picked, planned = tl.load(own), piece.request.kv_len
-        kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
-        begin, end = stretch(piece.begin, planned, kv_len, T.keys), stretch(piece.end, planned, kv_len, T.keys)
-        piece = pieces.with_keys(piece, kv_len, begin, end)
-        listing = own + 1 if picked >= 0 else matrix_row(inputs.table, piece.request.index)
+    if picks is not None:
+        piece, listing, picked = pieces.with_picks(piece, picks, inputs.table, kv_head, V, T)
 
     new, head, live = pieces.find_rows(piece, first_head, tl.arange(0, T.rows), 2**31 - 1, V, T)
     sight = pieces.any_sight(schedule, rule, inputs, piece, new, live)

@@ -12,7 +12,7 @@ from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.records import Schedule, header, read_live, read_token, step_fails
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.attention import fill_rows, store_result
-from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row
+from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row, slices
 
 _OPTIONS = Options(maxnreg=168)  # left to choose, ptxas saves registers by waiting for loads in turn
 _PER_PROCESSOR = 3  # programs, with that many registers
@@ -26,8 +26,8 @@ def merge(
 
     A replayed graph can meet a step that needs more. The rows that it cannot serve then become NaN, not stale.
     """
-    programs = min(_PER_PROCESSOR * gpu.processors, result.out.tokens * v.q_heads)
-    launch(_merge, gpu, (programs, 1, 1), _OPTIONS, schedule, parts, result, served_len, rule_kind, v)
+    programs = min(_PER_PROCESSOR * gpu.processors // slices(v), result.out.tokens * v.q_heads)
+    launch(_merge, gpu, (programs, 1, slices(v)), _OPTIONS, schedule, parts, result, served_len, rule_kind, v)
 
 
 @triton.jit
@@ -103,6 +103,7 @@ def _fill(result: Result, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, FAI
     """Make the tokens from `begin` to `end` empty, or NaN, between all the programs."""
     await_inputs(V.overlap)
     begin, end = tl.cast(begin, tl.int64) * V.q_heads, tl.cast(end, tl.int64) * V.q_heads
-    for first in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
+    program, programs = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.num_programs(0) * tl.num_programs(2)
+    for first in range(begin + program * _FILL_ROWS, end, programs * _FILL_ROWS):
         row = first + tl.arange(0, _FILL_ROWS).to(tl.int64)
         fill_rows(result, row, row < end, FAILED, V)

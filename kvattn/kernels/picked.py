@@ -15,7 +15,7 @@ from kvattn.kernels.schedule.lists import Lists
 from kvattn.kernels.schedule.records import NONE, Schedule, read_rule
 from kvattn.kernels.tiles import attention, softmax
 from kvattn.kernels.tiles.attention import Inputs
-from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row, store_part
+from kvattn.kernels.tiles.parts import Parts, merge_parts, part_row, slices, store_part
 
 _ROWS = tl.constexpr(4)  # that a program merges at once, or lanes that share one row's parts
 _FEW_CUTS = 8  # with more, a row has a program to itself
@@ -38,8 +38,9 @@ def attend_picked(
 
 def merge_picked(gpu: Gpu, v: Variant, schedule: Schedule, lists: Lists, result: Result, parts: Parts) -> None:
     """Merge parts, and fill the rows that are not served."""
-    programs = 1 if lists.cuts == 1 else v.q_heads if lists.cuts > _FEW_CUTS else triton.cdiv(v.q_heads, _ROWS.value)
-    launch(_merge_picked, gpu, (result.out.tokens, programs, 1), Options(), schedule, lists, result, parts, v)
+    programs = v.q_heads if lists.cuts > _FEW_CUTS else triton.cdiv(v.q_heads, _ROWS.value)
+    grid = (result.out.tokens, 1, 1) if lists.cuts == 1 else (result.out.tokens, programs, slices(v))
+    launch(_merge_picked, gpu, grid, Options(), schedule, lists, result, parts, v)
 
 
 @triton.jit

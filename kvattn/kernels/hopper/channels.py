@@ -7,11 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kvattn.kernels.hopper.mail import FLAT, make_mail
+from kvattn.kernels.hopper.maps import TILE_LAYOUT
 from kvattn.kernels.hopper.ring import Ring, make_ring
 from kvattn.kernels.schedule.records import Piece
 
 ROWS = gl.constexpr(64)  # of each consumer
-TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=4))
 _Q_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 
 
@@ -30,7 +30,7 @@ class Channels(NamedTuple):
 @gluon.constexpr_function
 def stagers(V: gl.constexpr) -> int:
     """Warps: the two that the loader's warpgroup has left, or a warpgroup of their own."""
-    return 4 if V.widens and V.value_width <= 128 and V.knobs[1] else 2
+    return 4 if V.compact and V.value_width <= 128 else 2
 
 
 @gluon.constexpr_function
@@ -42,12 +42,6 @@ def slab_width(V: gl.constexpr) -> int:
 @gluon.constexpr_function
 def slabs(V: gl.constexpr) -> int:
     return 1 if V.head_width <= 128 or V.compact else -(-V.head_dim // 64)
-
-
-@gluon.constexpr_function
-def box_rows(V: gl.constexpr, T: gl.constexpr) -> int:
-    """The keys that one TMA copy brings: the largest power of two that divides both a page and a tile."""
-    return min(V.page_size & -V.page_size, T.keys)
 
 
 @gluon.jit

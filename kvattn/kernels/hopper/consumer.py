@@ -57,7 +57,7 @@ def consume(
     SLAB: gl.constexpr = slab_width(V)
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next piece's.
     # A soft cap needs those registers for a second copy of the scores.
-    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and V.compact is None
+    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and (V.compact is None or T.keys <= 64)
     FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE or V.rotated
     VALUE_DTYPE: gl.constexpr = channels.v.tiles.dtype
     rule, scale = read_rule(schedule, V), inputs.scoring.scale
@@ -65,8 +65,10 @@ def consume(
         scale = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
     unit = scores.unit(scale, inputs.scoring, V)
 
-    if HOLDS_Q:
-        held = pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout))
+    HELD: gl.constexpr = 1 if HOLDS_Q else V.knobs[6]
+    held = ()
+    for _ in gl.static_range(HELD):
+        held = held + (pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout)),)  # type: ignore[assignment]
     no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
     weights = operand(no_scores, VALUE_DTYPE, value_layout)
     values = gl.full([ROWS, V.value_width], 0, gl.float32, value_layout)
@@ -95,7 +97,7 @@ def consume(
                 queries = tile_of(channels.q, turn, HALF).load(q_layout)
                 if FITS_Q:
                     queries, size = units.fit_queries(queries, turn, V)
-                held = pack(queries)
+                held = (pack(queries),)
                 barrier()
                 release(channels.q, turn)
             else:
@@ -103,6 +105,9 @@ def consume(
                     size = units.fit_in_place(channels.q, turn, q_layout, HALF, V)
                 fence_async_shared()
                 barrier()
+                held = ()
+                for slab in gl.static_range(HELD):
+                    held = held + (pack(tile_of(channels.q, turn, HALF * slabs(V) + slab).load(q_layout)),)  # type: ignore[assignment]
             if FITS_Q:
                 scale *= gl.convert_layout(size, offset.type.layout, assert_trivial=True)
             if V.widens:
@@ -111,11 +116,12 @@ def consume(
 
         # The first step has no values, and the last no keys. They multiply whatever is there, and drop the product.
         pending_scores = no_scores
-        if HOLDS_Q:
-            q = unpack(held, DTYPE, q_layout)
+        queries = [unpack(words, DTYPE, q_layout) for words in held]
         acquire(channels.k, n)
         for slab in gl.static_range(slabs(V)):
-            if not HOLDS_Q:
+            if slab < HELD:
+                q = queries[slab]
+            else:
                 # `n >> 31` is 0. Were this address known to be constant, those of all its slices would take registers.
                 q = tile_of(channels.q, turn, HALF * slabs(V) + slab + (n >> 31))
             k = tile_of(channels.k, n, slab).reshape([T.keys, SLAB]).permute((1, 0))
@@ -124,6 +130,8 @@ def consume(
         v = tile_of(channels.v, n).reshape([T.keys, V.value_width])
         pending_values = warpgroup_mma(weights, v, values, use_acc=adding, is_async=True)
 
+        if V.compact is not None:  # before the wait, since the products keep shared memory busy
+            steps = _load_steps(channels, n, compact.KEYS, score_layout)
         logits = warpgroup_mma_wait(1, deps=(pending_scores,))
         release(channels.k, n)
         if not HOLDS_Q:
@@ -132,11 +140,13 @@ def consume(
         if V.windowed:
             edge |= key < inner
         if V.compact is not None and not V.knobs[3]:
-            logits *= _load_steps(channels, n, compact.KEYS, score_layout)
+            logits *= steps
+        if V.compact is not None and V.knobs[4] == 0:
+            steps = _load_steps(channels, n, compact.VALUES, score_layout)
         logits = _score(logits, scale, rule, inputs, result, piece, kv_head, key, edge, HALF, V, T)
         tops = logits
         if V.compact is not None and not V.bf16:
-            tops = compact.lift(logits, by_row(unit, score_layout), _load_steps(channels, n, compact.VALUES, score_layout))
+            tops = compact.lift(logits, by_row(unit, score_layout), steps)
         slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(tops, folded), 1), unit, offset, SLACK)
         # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
         # again on a barrier that we hold passes at once, and its branch ends the basic block.
@@ -151,8 +161,8 @@ def consume(
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
         exact = gl.exp2(logits * by_row(slope, score_layout) - by_row(base, score_layout))
         totals = totals * fade[:, None] + sum_in_thread(exact, folded)
-        if V.compact is not None and not V.knobs[3]:
-            exact *= _load_steps(channels, n, compact.VALUES, score_layout)
+        if V.compact is not None and not V.knobs[3] and V.knobs[4] < 2:
+            exact *= _load_steps(channels, n, compact.VALUES, score_layout) if V.knobs[4] else steps
         weights = operand(exact, VALUE_DTYPE, value_layout)
         values = rescale(values, by_row(fade, value_layout))
         adding = not ending

@@ -9,9 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kvattn.common import checks
-from kvattn.kernels.hopper.channels import Channels, box_rows, key_tiles
+from kvattn.kernels.hopper.channels import Channels, key_tiles
 from kvattn.kernels.hopper.compat import barrier, tma_load
 from kvattn.kernels.hopper.mail import collect, pick
+from kvattn.kernels.hopper.maps import box_rows
 from kvattn.kernels.hopper.ring import DETOUR, Ring, reserve, skip, slot, tile_of
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Matrix, matrix_row

@@ -1,22 +1,19 @@
 """Prefill for Hopper: a persistent grid, each program a scheduler, a loader, stagers and two consumers."""
 
-from typing import Any
-
 import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kvattn.common.checks import UNPAGED
-from kvattn.kernels.hopper.channels import TILE_LAYOUT, box_rows, make_channels, slab_width, stagers
+from kvattn.kernels.hopper.channels import make_channels, slab_width, stagers
 from kvattn.kernels.hopper.consumer import consume
 from kvattn.kernels.hopper.loader import load_tiles
+from kvattn.kernels.hopper.maps import TensorMap, box_rows, map_pages
 from kvattn.kernels.hopper.scheduler import claim_pieces
 from kvattn.kernels.hopper.stager import stage
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Descriptor, Options, launch
+from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
 from kvattn.kernels.runtime.variant import Tile, Variant
 from kvattn.kernels.runtime.views import Cache, Result
@@ -25,33 +22,22 @@ from kvattn.kernels.schedule.records import Schedule, header
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import Parts
 
-_BYTE_LAYOUTS = {width: gl.NVMMASharedLayout(min(width, 128), 8, rank=4) for width in (32, 64, 128, 256)}
-_STEP_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=4)
 # For each number of stagers, the registers that fill the processor. Other warps then give the consumers all but 40.
 _OPTIONS = {2: Options(num_warps=4, maxnreg=168), 4: Options(num_warps=4, maxnreg=128)}
 
 
-class _TensorMap(TensorDescriptor, Descriptor):
-    """Skips Triton's checks, which the provider has made."""
-
-    def __post_init__(self) -> None:
-        self.kind = (self.base.dtype, *self.block_shape)
-
-    def typed(self) -> Any:
-        return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
-
-
-Maps = tuple[_TensorMap, _TensorMap, _TensorMap | None]  # keys, values, and a compact cache's steps
+Maps = tuple[TensorMap, TensorMap, TensorMap | None]  # keys, values, and a compact cache's steps
 
 
 def map_cache(cache: Cache, v: Variant, tile: Tile) -> Maps:
     """A layer's cache as TMA reads it in one kind of tile. It can be kept from call to call."""
+    box = box_rows.fn(v, tile)
     if v.compact is None:
-        keys = _map_pages(cache.k.data, v, tile, slab_width.fn(v))
-        return keys, _map_pages(cache.v.data, v, tile, v.value_width), None
+        keys = map_pages(cache.k.data, v, box, slab_width.fn(v))
+        return keys, map_pages(cache.v.data, v, box, v.value_width), None
     k, values, steps = cache.k.data.tensor_split([v.compact.values_at, v.compact.steps_at], -1)
-    keys, codes = (_map_pages(x, v, tile, triton.next_power_of_2(x.shape[-1])) for x in (k, values))
-    return keys, codes, _map_pages(steps.view(torch.float32), v, tile, 4)
+    keys, codes = (map_pages(x, v, box, triton.next_power_of_2(x.shape[-1])) for x in (k, values))
+    return keys, codes, map_pages(steps.view(torch.float32), v, box, 4)
 
 
 def prefill(
@@ -69,15 +55,6 @@ def prefill(
         inputs = Inputs(inputs.q, None, inputs.table, inputs.scoring, inputs.masks)  # type: ignore[arg-type]
     grid = (min(gpu.processors, most_pieces), 1, 1)
     launch(_hopper_prefill, gpu, grid, _OPTIONS[stagers.fn(v)], *maps, schedule, inputs, result, parts, v, tile)
-
-
-def _map_pages(pages: torch.Tensor, v: Variant, tile: Tile, width: int) -> _TensorMap:
-    """Four axes take any strides, K and V side by side among them. A bad page id or a channel too many reads as 0."""
-    (count, _, _, dim), (page_stride, row_stride, head_stride, _) = pages.shape, pages.stride()
-    count, rows = (1, count) if v.page_size == UNPAGED else (count, v.page_size)
-    strides = [page_stride or 16, head_stride or 16, row_stride, 1]  # an axis of size 1 may have 0
-    layout = _BYTE_LAYOUTS[width] if pages.itemsize == 1 else TILE_LAYOUT.value if pages.itemsize == 2 else _STEP_LAYOUT
-    return _TensorMap(pages, [count, v.kv_heads, rows, dim], strides, [1, 1, box_rows.fn(v, tile), width], layout)
 
 
 @gluon.jit

@@ -46,15 +46,23 @@ def rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     )
 
 
+@gluon.constexpr_function
+def widening(V: gl.constexpr) -> str:
+    """PTX by which four fp8 codes in a word become four float16 in two."""
+    if V.fp8 == "e5m2":
+        return "{ .reg .b32 w; mov.b32 w, $2; prmt.b32 $0, 0, w, 0x5040; prmt.b32 $1, 0, w, 0x7060; }"
+    return "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+
+
 @gluon.jit
-def butterflies(x: gl.tensor) -> gl.tensor:
-    """Multiply float32 rows by the Hadamard matrix. Bits 1 and 2 of a column are bits 0 and 1 of its thread."""
+def butterflies(x: gl.tensor, FIRST_LANE_BIT: gl.constexpr) -> gl.tensor:
+    """Multiply float32 rows by the Hadamard matrix. That bit of a column, and the next, say which thread has it."""
     ROWS: gl.constexpr = x.shape[0]
     SIZE: gl.constexpr = x.shape[1]
     layout: gl.constexpr = x.type.layout
     for stage in gl.static_range(8):
-        if stage == 1 or stage == 2:
-            partner = gl.inline_asm_elementwise(_exchange(stage), "=f,f", [x], gl.float32, True, 1)
+        if stage == FIRST_LANE_BIT or stage == FIRST_LANE_BIT + 1:
+            partner = gl.inline_asm_elementwise(_exchange(1 << stage - FIRST_LANE_BIT), "=f,f", [x], gl.float32, True, 1)
             column = gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
             x = gl.fma(x, gl.where(column >> stage & 1 != 0, -1.0, 1.0).broadcast_to(ROWS, SIZE), partner)
         elif 1 << stage < SIZE:

@@ -1,4 +1,4 @@
-"""A consumer's last step in a piece. Plain stores, since TMA could not stop at the request's last row."""
+"""The last step in a piece. Plain stores, since TMA could not stop at the request's last row."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,11 +7,12 @@ from kvattn.kernels.hopper.channels import ROWS
 from kvattn.kernels.hopper.registers import by_row
 from kvattn.kernels.runtime.views import Result, row_starts
 from kvattn.kernels.schedule import pieces
-from kvattn.kernels.schedule.records import NONE, Piece
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.attention import as_output
 from kvattn.kernels.tiles.parts import Parts, part_row, part_starts, store_mass
 from kvattn.kernels.tiles.softmax import State
+from kvattn.kernels.tiles.visibility import Sight
 
 
 @gluon.jit
@@ -42,12 +43,41 @@ def store(
         layout: gl.constexpr = value_layout if CROWDED else gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         own, heads, stored = find_rows(piece, kv_head, result, gl.SliceLayout(1, layout), HALF, V, T)
         starts = row_starts(result.out, piece.request.first_token + own, heads)
-        store_rows(starts, stored, gl.convert_layout(out, layout), V.value_dim)
+        _store_rows(starts, stored, gl.convert_layout(out, layout), V.value_dim)
     else:
         store_mass(parts, part_row(piece.part, piece.parts, new, head, V), live, state, V)
         first, members, left = find_rows(piece, kv_head, result, gl.SliceLayout(1, value_layout), HALF, V, T)
         values, _ = part_starts(parts, part_row(piece.part, piece.parts, first, members, V), V)
-        store_rows(values, left, state.weighted * gain, V.value_width)
+        _store_rows(values, left, state.weighted * gain, V.value_width)
+
+
+@gluon.jit
+def store_piece(
+    result: Result,
+    parts: Parts,
+    state: State,
+    gain: gl.tensor,
+    schedule: Schedule,
+    piece: Piece,
+    new: gl.tensor,
+    head: gl.tensor,
+    sight: Sight,
+    FIRST: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    """As `store`, for any piece, straight from the registers. The state has the channels from `FIRST` on."""
+    layout: gl.constexpr = state.weighted.type.layout
+    if piece.part == NONE:
+        factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
+        if FIRST == 0 and result.lse is not None:
+            gl.store(result.lse + sight.token.to(gl.int64) * V.q_heads + head, lse, sight.live)
+        out = as_output(state.weighted * by_row(factor * gain, layout), result, V)
+        _store_rows(row_starts(result.out, sight.token, head) + FIRST, sight.live, out, out.shape[1])
+    else:
+        row = pieces.any_part(schedule, piece, new, head, sight.live, V)
+        if FIRST == 0:
+            store_mass(parts, row, sight.live, state, V)
+        _store_rows(part_starts(parts, row, V)[0] + FIRST, sight.live, state.weighted * gain, state.weighted.shape[1])
 
 
 @gluon.jit
@@ -65,8 +95,9 @@ def find_rows(
 
 
 @gluon.jit
-def store_rows(starts: gl.tensor, live: gl.tensor, rows: gl.tensor, DIM: gl.constexpr) -> None:
-    channel, inside = gl.arange(0, rows.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :], live[:, None]
+def _store_rows(starts: gl.tensor, live: gl.tensor, rows: gl.tensor, DIM: gl.constexpr) -> None:
+    layout: gl.constexpr = rows.type.layout
+    channel, inside = gl.arange(0, rows.shape[1], gl.SliceLayout(0, layout))[None, :], by_row(live, layout)
     if DIM < rows.shape[1]:
         inside = inside & (channel < DIM)
-    gl.store(starts[:, None] + channel, rows, inside)
+    gl.store(by_row(starts, layout) + channel, rows, inside)

@@ -14,12 +14,12 @@ from kvattn.kernels.tiles.formats import hadamard
 
 
 @gluon.jit
-def fit_queries(q: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """`q` is typed float16, whatever its bits are. Return the rows and their divisors."""
+def fit_queries(q: gl.tensor, turn: gl.tensor, V: gl.constexpr, FIRST_LANE_BIT: gl.constexpr = 1) -> tuple[gl.tensor, gl.tensor]:
+    """`q` may be typed float16, whatever its bits are. Return the rows and their divisors."""
     if V.bf16:
         q = q.to(gl.bfloat16, bitcast=True)
     if V.rotated and not V.knobs[2]:
-        q = butterflies(q.to(gl.float32) * _gains(q, turn))
+        q = butterflies(q.to(gl.float32) * _gains(q, turn), FIRST_LANE_BIT)
     return fp8.fit_queries(q)
 
 
@@ -41,8 +41,8 @@ def fit_in_place(ring: Ring, turn: gl.tensor, LAYOUT: gl.constexpr, HALF: gl.con
 
 
 @gluon.jit
-def unrotate(sums: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    return butterflies(sums) * _gains(sums, turn) if V.rotated and not V.knobs[2] else sums
+def unrotate(sums: gl.tensor, turn: gl.tensor, V: gl.constexpr, FIRST_LANE_BIT: gl.constexpr = 1) -> gl.tensor:
+    return butterflies(sums, FIRST_LANE_BIT) * _gains(sums, turn) if V.rotated and not V.knobs[2] else sums
 
 
 @gluon.jit

@@ -9,15 +9,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kvattn.kernels.hopper.channels import Channels, stagers, steps_of
 from kvattn.kernels.hopper.compat import barrier
+from kvattn.kernels.hopper.registers import widening
 from kvattn.kernels.hopper.ring import Ring, acquire, announce, release, reserve, tile_of
-from kvattn.kernels.tiles.formats import compact
+from kvattn.kernels.tiles.formats import compact, planes
 
 _BATCH = gl.constexpr(1024)  # elements of fp8 that a warp reads ahead of those being widened, as its registers hold
-# Four codes in a word become four halves in two.
-_FROM_E4M3 = gl.constexpr(
-    "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-)
-_FROM_E5M2 = gl.constexpr("prmt.b32 $0, 0, $2, 0x5040; prmt.b32 $1, 0, $2, 0x7060;")
 
 
 @gluon.jit
@@ -52,7 +48,7 @@ def pass_steps(
 def _widen_fp8(
     source: Ring, target: Ring, n: gl.tensor, V: gl.constexpr, T: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    WIDEN: gl.constexpr = _FROM_E4M3 if V.fp8 == "e4m3" else _FROM_E5M2
+    WIDEN: gl.constexpr = widening(V)
     KEYS: gl.constexpr = T.keys
     WIDTH: gl.constexpr = source.tiles.shape[4]
     ROWS: gl.constexpr = min(_BATCH * stagers(V) // WIDTH, KEYS)
@@ -100,7 +96,7 @@ def _widen_codes(
             rows = landed.slice((batch + 1) // BATCHES * ROWS, ROWS)
             ahead = _load_planes(rows, (batch + 1) % BATCHES * BYTES, BYTES, PLANE, PLANES, layout)
         stretch = levels.slice(batch // BATCHES * ROWS, ROWS).slice(batch % BATCHES * CHANNELS, CHANNELS, 1)
-        stretch.store(compact.unpack_levels(packed, target.tiles.dtype, V, SIDE))
+        stretch.store(compact.levels(planes.join(compact.unpack(packed, V, SIDE)), target.tiles.dtype, V, SIDE))
     return full
 
 
@@ -113,7 +109,7 @@ def _load_planes(
     PLANES: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> gl.tuple:
-    planes = ()
+    packed = ()
     for plane in gl.static_range(PLANES):
-        planes = planes + (rows.slice(plane * PLANE + AT, BYTES, 1).load(LAYOUT),)  # type: ignore[assignment]
-    return planes
+        packed = packed + (rows.slice(plane * PLANE + AT, BYTES, 1).load(LAYOUT),)  # type: ignore[assignment]
+    return packed

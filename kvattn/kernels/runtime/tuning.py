@@ -103,8 +103,18 @@ def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
 def hopper_latent(v: Variant, gpu: Gpu) -> DecodeSettings:
     """The options are for the portable kernel, which takes the same pieces if a call is not for the Gluon one."""
     heads = triton.cdiv(v.group, triton.cdiv(v.group, LATENT_TILE))
-    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(LATENT_TILE, heads, LATENT_TILE)
+    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(v.knobs[8] or LATENT_TILE, heads, LATENT_TILE)
     return DecodeSettings(tile, None, Options(8, 1), columns, max(gpu.processors // columns, 1), 1)
+
+
+def hopper_compact(v: Variant, gpu: Gpu) -> DecodeSettings | None:
+    """As `hopper_latent`. None unless one warp's registers hold such heads, and their rows come in runs of 16."""
+    if not v.compact or v.head_dim != v.value_dim or v.head_dim not in (64, 128) or v.block_size % 16:
+        return None
+    heads, per_processor = triton.cdiv(v.group, triton.cdiv(v.group, 16)), v.knobs[8] or 8
+    columns = v.kv_heads * triton.cdiv(v.group, heads)
+    workers = max(gpu.processors * per_processor // columns, 1)
+    return DecodeSettings(Tile(16, heads, 32), None, Options(1, 5), columns, workers, per_processor)
 
 
 def _half_of_hopper(v: Variant, gpu: Gpu, tile: Tile) -> Tile:
@@ -135,7 +145,7 @@ def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
     A narrow window would leave most of a long tile hidden.
     """
     wide = v.head_dim > (128 if v.widens else 192) or v.value_dim > 128
-    keys = 64 if wide or masked or (window is not None and window <= 256) else 128
+    keys = 64 if v.knobs[5] or wide or masked or (window is not None and window <= 256) else 128
     crowded = (masked and v.value_dim > 128) or (v.compact and wide)
     return Tile(PIECE_ROWS, v.group, keys // 2 if crowded else keys)
 

@@ -10,7 +10,7 @@ from kvattn.formats import Compact, DsMla, Format
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.summary import summary_shape
 
-KNOBS = [1, 1, 0, 0, 0, 0, 0, 0]
+KNOBS = [0] * 12
 _FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 

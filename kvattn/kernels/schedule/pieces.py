@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 
 from kvattn.kernels.runtime import tuning
-from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, read_token
+from kvattn.kernels.runtime.views import Matrix, matrix_row
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, read_piece, read_token
 from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import part_row
+from kvattn.kernels.tiles.picks import Picks, picks_start, stretch
 from kvattn.kernels.tiles.visibility import Masks, Request, Rule, Sight, Spans
 
 PIECE_ROWS = tl.constexpr(tuning.PIECE_ROWS)
@@ -19,6 +21,12 @@ def advance(piece: Piece, chain: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     ends = piece.following == NONE
     chain = tl.where(ends, chain + tl.num_programs(1), chain)
     return chain, tl.where(ends, chain, piece.following)
+
+
+@triton.jit
+def next_piece(schedule: Schedule, piece: Piece, chain: tl.tensor, chains: tl.tensor) -> tuple[tl.tensor, Piece]:
+    chain, number = advance(piece, chain)
+    return chain, read_piece(schedule, tl.where(chain < chains, number, 0))
 
 
 @triton.jit
@@ -71,11 +79,22 @@ def _split(
 
 
 @triton.jit
-def with_keys(piece: Piece, kv_len: tl.tensor, begin: tl.tensor, end: tl.tensor) -> Piece:
-    """For summary decode, which shares no prefix. Saying so here drops the members' lookups from its kernel."""
+def with_picks(
+    piece: Piece, picks: Picks, table: Matrix, kv_head: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tuple[Piece, tl.tensor, tl.tensor]:
+    """For summary decode: a sparse request is attended as a dense one whose only keys are those picked for this head.
+
+    Return such a piece, the listing of its keys, and their number as `Picks` has it. Saying here that no prefix is
+    shared drops the members' lookups from the kernel.
+    """
+    own = picks_start(picks, piece.rank, kv_head, V)
+    picked, planned = tl.load(own), piece.request.kv_len
+    kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
+    begin, end = stretch(piece.begin, planned, kv_len, T.keys), stretch(piece.end, planned, kv_len, T.keys)
+    listing = own + 1 if picked >= 0 else matrix_row(table, piece.request.index)
     request = Request(piece.request.index, piece.request.first_token, piece.request.q_len, kv_len)
     rest = piece.part, piece.parts, 0, piece.tall, piece.rank, piece.following
-    return Piece(request, piece.start, piece.skip, begin, end, *rest)
+    return Piece(request, piece.start, piece.skip, begin, end, *rest), listing, picked
 
 
 @triton.jit

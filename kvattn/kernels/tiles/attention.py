@@ -7,6 +7,7 @@ import triton.language as tl
 
 from kvattn.kernels.runtime.views import Cache, Matrix, Result, Rows, load_rows, matrix_row, row_starts, store_rows
 from kvattn.kernels.tiles import formats, fp8, scores, softmax, visibility
+from kvattn.kernels.tiles.parts import slice_start
 from kvattn.kernels.tiles.scores import Scoring
 from kvattn.kernels.tiles.softmax import State
 from kvattn.kernels.tiles.visibility import Masks, Sight
@@ -154,14 +155,15 @@ def store_result(
     V: tl.constexpr,
     KEEP: tl.constexpr = False,
 ) -> None:
+    """The state may have only this program's slice of the channels."""
+    WIDTH: tl.constexpr = state.weighted.shape[1]
     factor, lse = softmax.finish(state.offset, state.total, result.sinks, head)
-    store_rows(
-        row_starts(result.out, token, head),
-        live,
-        as_output(state.weighted * factor[:, None], result, V),
-        V.value_dim,
-        KEEP,
-    )
+    starts, rows = row_starts(result.out, token, head), as_output(state.weighted * factor[:, None], result, V)
+    if WIDTH == V.value_width:
+        store_rows(starts, live, rows, V.value_dim, KEEP)
+    else:
+        channel = slice_start(V) + tl.arange(0, WIDTH)[None, :]
+        tl.store(starts[:, None] + channel, rows, live[:, None] & (channel < V.value_dim))
     if result.lse is not None:
         tl.store(result.lse + token.to(tl.int64) * V.q_heads + head, lse, live)
 

@@ -11,6 +11,7 @@ from kvattn.kernels.runtime.views import Pointer, load_rows, store_rows
 from kvattn.kernels.tiles import softmax
 from kvattn.kernels.tiles.softmax import NEVER, State
 
+SLICE = tl.constexpr(128)  # channels that a program merges. Slices lie along the grid's last axis.
 _IN_FLIGHT = tl.constexpr(64 * 128)  # floats that a program loads before it needs the first
 
 
@@ -55,19 +56,29 @@ def store_mass(parts: Parts, row: tl.tensor, live: tl.tensor, state: State, V: t
     tl.store(offset + 1, state.total, live)
 
 
+def slices(v: Variant) -> int:
+    return triton.cdiv(v.value_dim, SLICE.value)
+
+
+@triton.jit
+def slice_start(V: tl.constexpr) -> tl.tensor:
+    return tl.program_id(2) * SLICE if V.value_dim > SLICE else 0
+
+
 @triton.jit
 def merge_parts(
     parts: Parts, first: tl.tensor, count: tl.tensor, most: tl.tensor, STRIDE: tl.constexpr, V: tl.constexpr
 ) -> State:
-    """For each row, `count` parts from `first` on, `STRIDE` apart. `most` is the largest count."""
-    BLOCK: tl.constexpr = max(_IN_FLIGHT // (first.shape[0] * max(V.value_width, 128)), 1)
-    state = softmax.empty_state(first.shape[0], V.value_width)
+    """For a slice of each row, `count` parts from `first` on, `STRIDE` apart. `most` is the largest count."""
+    BLOCK: tl.constexpr = max(_IN_FLIGHT // (first.shape[0] * SLICE), 1)
+    WIDTH: tl.constexpr = min(V.value_width, SLICE)
+    state = softmax.empty_state(first.shape[0], WIDTH)
     for start in range(0, most, BLOCK):
         values_at, offset_at = part_starts(parts, first + start * STRIDE, V)
         loaded, top = (), state.offset
         for index in tl.static_range(BLOCK):
             live = index < count - start
-            weighted = load_rows(values_at + index * STRIDE * V.value_width, live, V.value_width, V.value_width)
+            weighted = load_rows(values_at + slice_start(V) + index * STRIDE * V.value_width, live, WIDTH, WIDTH)
             offset = tl.load(offset_at + 2 * index * STRIDE, live, other=NEVER)
             total = tl.load(offset_at + (2 * index * STRIDE + 1), live, other=0.0)
             loaded = loaded + ((weighted, offset, total),)  # type: ignore[assignment]

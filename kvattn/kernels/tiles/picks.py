@@ -46,12 +46,24 @@ def find_slots(
     listing: tl.tensor, sparse: tl.tensor, start: tl.tensor, end: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's page and row. `listing` has picked blocks if `sparse`, and is a row of the block table if not."""
-    PER_PAGE: tl.constexpr = V.page_size // V.block_size
     keys = start + tl.arange(0, T.keys)
-    if PER_PAGE == 1:  # then the two are alike
+    if V.page_size == V.block_size:  # then the two are alike
         page, row = find_pages(listing, start, end, V, T), page_rows(keys, V)
     else:
-        key = keys.to(tl.uint32)
+        page, row = find_slot(listing, sparse, keys, end, V)
+    return page, row
+
+
+@triton.jit
+def find_slot(
+    listing: tl.tensor, sparse: tl.tensor, keys: tl.tensor, end: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same for any keys, or for one. From `end` on, the page is outside every cache."""
+    key = keys.to(tl.uint32)
+    if V.block_size == 0 or V.block_size == V.page_size:
+        page, row = tl.load(listing + (key // V.page_size).to(tl.int32), keys < end, other=-1), key % V.page_size
+    else:
+        PER_PAGE: tl.constexpr = V.page_size // V.block_size
         column = tl.where(sparse, key // V.block_size, key // V.page_size)
         entry = tl.load(listing + column.to(tl.int32), keys < end, other=-1).to(tl.uint32)
         page = tl.where(sparse, entry // PER_PAGE, entry).to(tl.int32)

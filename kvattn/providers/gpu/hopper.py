@@ -5,7 +5,7 @@ import importlib
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import triton
@@ -48,7 +48,7 @@ def obstacle(spec: AttentionSpec, page_size: int, device: torch.device) -> str |
 
 
 def make(spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> TritonProvider:
-    return (_Latent if spec.latent else _Prefill)(spec, page_size, device, strict)
+    return (_Latent if spec.latent else _Compact if spec.kv_format else _Prefill)(spec, page_size, device, strict)
 
 
 @functools.cache
@@ -61,7 +61,7 @@ class _Hopper(TritonProvider):
     """If `strict`, refuses a call that its Gluon kernel cannot serve. If not, passes it to Triton."""
 
     name = "hopper"
-    operations: ClassVar[tuple[str, ...]]  # that the kernel serves
+    operations: tuple[str, ...]  # that are served in Gluon
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
         super().__init__(spec, page_size, device)
@@ -94,8 +94,29 @@ class _Hopper(TritonProvider):
         if not self._ran(self._prefill_in_gluon, call, inputs, result, most_pieces):
             super()._run_prefill(call, inputs, result, most_pieces)
 
+    def _run_decode(
+        self,
+        call: Call[GpuWork],
+        inputs: Inputs,
+        result: Result,
+        settings: DecodeSettings,
+        picks: Picks | None,
+        beside: bool,
+    ) -> None:
+        if not ("decode" in self.operations and self._ran(self._decode_in_gluon, call, inputs, result, picks, beside)):
+            super()._run_decode(call, inputs, result, settings, picks, beside)
+
+    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+        raise NotImplementedError
+
     def _prefill_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
         raise NotImplementedError
+
+    def _maps(self, kernel: ModuleType, layer: Layer, inputs: Inputs, tile: Tile) -> Any:
+        memo: dict[Any, Any] = {} if layer.memo is None else layer.memo
+        if (maps := memo.get(key := (kernel.__name__, tile.keys, self.page_size))) is None:
+            maps = memo[key] = kernel.map_cache(inputs.cache, self.variant, tile)
+        return maps
 
 
 class _Prefill(_Hopper):
@@ -108,10 +129,21 @@ class _Prefill(_Hopper):
     def _prefill_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
         kernel, work, (mask, tree, bits, _) = _kernel("prefill"), call.work, inputs.masks
         tile = self._tiles[not (call.slopes is None and mask is None and tree is None and bits is None)]
-        memo: dict[Any, Any] = {} if call.layer.memo is None else call.layer.memo
-        if (maps := memo.get(key := (tile.keys, self.page_size))) is None:
-            maps = memo[key] = kernel.map_cache(inputs.cache, self.variant, tile)
+        maps = self._maps(kernel, call.layer, inputs, tile)
         kernel.prefill(self.gpu, self.variant, tile, maps, work.space.schedule, inputs, result, work.parts, most_pieces)
+
+
+class _Compact(_Prefill):
+    def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
+        if not (settings := tuning.hopper_compact(self.variant, self.gpu)):
+            return super()._tune_decode()
+        self.operations = "decode", "prefill"
+        return settings, None
+
+    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+        kernel, work, settings = _kernel("compact.kernel"), call.work, self._planner.general.settings
+        arguments = work.space.schedule, inputs, result, work.parts, picks, beside
+        kernel.decode(self.gpu, self.variant, settings, self._maps(kernel, call.layer, inputs, settings.low), *arguments)
 
 
 class _Latent(_Hopper):
@@ -120,17 +152,8 @@ class _Latent(_Hopper):
     def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
         return tuning.hopper_latent(self.variant, self.gpu), None
 
-    def _run_decode(
-        self,
-        call: Call[GpuWork],
-        inputs: Inputs,
-        result: Result,
-        settings: DecodeSettings,
-        picks: Picks | None,
-        beside: bool,
-    ) -> None:
-        if not self._ran(self._attend_in_gluon, call, inputs, result, None):
-            super()._run_decode(call, inputs, result, settings, picks, beside)
+    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+        self._attend_in_gluon(call, inputs, result, None)
 
     def _run_picked(self, call: Call[GpuWork], inputs: Inputs, result: Result, lists: Lists) -> None:
         if not self._ran(self._attend_in_gluon, call, inputs, result, lists):
@@ -138,9 +161,11 @@ class _Latent(_Hopper):
 
     def _attend_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, lists: Lists | None) -> None:
         kernel, work, settings = _kernel("latent.kernel"), call.work, self._planner.general.settings
-        kernel.attend(self.gpu, self.variant, settings, work.space.schedule, inputs, lists, result, work.parts)
+        maps = kernel.NO_MAPS if lists else self._maps(kernel, call.layer, inputs, settings.low)
+        kernel.attend(self.gpu, self.variant, settings, maps, work.space.schedule, inputs, lists, result, work.parts)
 
     def _prefill_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
         kernel, work = _kernel("latent.kernel"), call.work
         tile = Tile(tuning.LATENT_TILE, self.variant.group, tuning.LATENT_TILE)
-        kernel.prefill(self.gpu, self.variant, tile, work.space.schedule, inputs, result, work.parts, most_pieces)
+        maps = self._maps(kernel, call.layer, inputs, tile)
+        kernel.prefill(self.gpu, self.variant, tile, maps, work.space.schedule, inputs, result, work.parts, most_pieces)

@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kvattn.kernels.hopper.mail import FLAT, make_mail
-from kvattn.kernels.hopper.ring import Ring, make_ring
+from kvattn.kernels.hopper.maps import TILE_LAYOUT
+from kvattn.kernels.hopper.ring import Ring, make_ring, slot, tile_of
 
 WARPS = gl.constexpr(4)  # in each role
 TAIL = gl.constexpr(64)  # channels
@@ -34,10 +35,22 @@ def make_channels(DTYPE: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> Chan
         make_mail(3),
         make_ring(gl.allocate_shared_memory(DTYPE, [2, T.rows, HALF], _LAYOUT), 1, 1),
         gl.allocate_shared_memory(DTYPE, [1, T.rows, TAIL], _LAYOUT),
-        make_ring(gl.allocate_shared_memory(DTYPE, [4, T.keys, HALF], _LAYOUT), 2, 2),
-        gl.allocate_shared_memory(DTYPE, [2, T.keys, TAIL], _LAYOUT),
+        make_ring(gl.allocate_shared_memory(DTYPE, [4, 1, 1, T.keys, HALF], TILE_LAYOUT), 2, 2),
+        gl.allocate_shared_memory(DTYPE, [2, 1, 1, T.keys, TAIL], TILE_LAYOUT),
         gl.allocate_shared_memory(gl.int32, [2, T.keys], FLAT),
         make_ring(gl.allocate_shared_memory(DTYPE, [1, T.rows, T.keys], _LAYOUT), 1, 2),
         gl.allocate_shared_memory(gl.float32, [T.rows], FLAT),
         make_ring(gl.allocate_shared_memory(gl.float32, [2, T.rows], FLAT), 1, 2),
     )
+
+
+@gluon.jit
+def key_slabs(channels: Channels, n: gl.tensor) -> gl.tuple:
+    """Of tile `n`: the halves of the main slab, and the tail."""
+    return tile_of(channels.k, n, 0), tile_of(channels.k, n, 1), channels.k_tails.index(slot(channels.k, n))
+
+
+@gluon.jit
+def as_matrix(slab: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """Without the two axes that TMA needs."""
+    return slab.reshape([slab.shape[2], slab.shape[3]])

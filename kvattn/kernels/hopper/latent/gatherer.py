@@ -11,11 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from kvattn.kernels.hopper.latent import jobs, rows
-from kvattn.kernels.hopper.latent.channels import WARPS, Channels
+from kvattn.kernels.hopper.latent.channels import WARPS, Channels, key_slabs
 from kvattn.kernels.hopper.mail import no_piece, post
 from kvattn.kernels.hopper.ring import announce, reserve, slot, tile_of
 from kvattn.kernels.runtime.overlap import await_inputs
-from kvattn.kernels.runtime.views import row_starts
+from kvattn.kernels.runtime.views import matrix_row, row_starts
 from kvattn.kernels.schedule import lists as listed
 from kvattn.kernels.schedule import pieces
 from kvattn.kernels.schedule.lists import Lists
@@ -33,6 +33,7 @@ class _Tile(NamedTuple):
 @gluon.jit
 def gather(
     channels: Channels,
+    maps: gl.tuple,
     schedule: Schedule,
     inputs: Inputs,
     lists: Lists,
@@ -45,7 +46,7 @@ def gather(
     while chain < chains:
         piece, first_head = jobs.find(schedule, rule, inputs, lists, number, V, T, LONG)
         if piece.end >= 0:
-            _feed(channels, schedule, rule, inputs, lists, piece, first_head, turn, n, V, T, LONG)
+            _feed(channels, maps, schedule, rule, inputs, lists, piece, first_head, turn, n, V, T, LONG)
             turn, n = turn + 1, n + jobs.count_tiles(piece, T)
         chain, number = pieces.advance(piece, chain)
     await_inputs(V.overlap)
@@ -55,6 +56,7 @@ def gather(
 @gluon.jit
 def _feed(
     channels: Channels,
+    maps: gl.tuple,
     schedule: Schedule,
     rule: Rule,
     inputs: Inputs,
@@ -74,26 +76,40 @@ def _feed(
     this = _find_pages(rule, inputs, piece, _find_keys(lists, piece, 0, V, T), V)
     following = _find_pages(rule, inputs, piece, _find_keys(lists, piece, 1, V, T), V)
     keys = _find_keys(lists, piece, 2, V, T)
-    if V.knobs[0]:
+    if V.knobs[0] or V.knobs[1]:
         rows.prefetch(inputs.cache, this.page, this.key, kv_head, V)
     await_inputs(V.overlap)  # the others touch no tensor before they have a piece, so this waits for them too
     post(channels.pieces, turn, piece, first_head, WARPS)
     _, head, sight = jobs.find_rows(schedule, rule, inputs, piece, first_head, rows.HALVES, V, T, LONG, lists is not None)
     _copy_queries(channels, turn, inputs, sight, head, V)
 
+    if V.knobs[6]:
+        codes = rows.load_codes(rows.find(inputs.cache, this.page, this.key, kv_head, V), V)
     for tile in range(jobs.count_tiles(piece, T)):
         found = rows.find(inputs.cache, this.page, this.key, kv_head, V)
-        codes = rows.load_codes(found, V)
+        if not V.knobs[6]:
+            codes = rows.load_codes(found, V)
         later, keys = _find_pages(rule, inputs, piece, keys, V), _find_keys(lists, piece, tile + 3, V, T)
         if V.knobs[0]:
             rows.prefetch(inputs.cache, following.page, following.key, kv_head, V)
-        full = reserve(channels.k, n)
-        halves, tail = (tile_of(channels.k, n, 0), tile_of(channels.k, n, 1)), channels.k_tails.index(slot(channels.k, n))
-        rows.place(halves, tail, found, codes, V)
-        if lists is not None:
-            channels.keys.index(slot(channels.k, n)).store(this.key)
-        async_copy.mbarrier_arrive(full)  # holds the barrier back until this thread's copies have landed
-        announce(full)
+        start, whole = piece.begin + tile * T.keys, False
+        if len(maps) > 0:
+            whole = start + T.keys <= piece.end
+            if V.windowed:
+                whole &= start >= visibility.first_owned(rule, piece.request)
+        if len(maps) > 0 and whole:
+            pages = rows.find_boxes(matrix_row(inputs.table, piece.request.index), start, V, T)
+            rows.copy_boxes(key_slabs(channels, n), maps, pages, start, kv_head, reserve(channels.k, n), V, T)
+        else:
+            full = reserve(channels.k, n)
+            if V.knobs[6]:
+                codes = rows.place(key_slabs(channels, n), found, codes, rows.find(inputs.cache, following.page, following.key, kv_head, V), V)
+            elif V.knobs[2] != 1:
+                rows.place(key_slabs(channels, n), found, codes, found, V)
+            if lists is not None:
+                channels.keys.index(slot(channels.k, n)).store(this.key)
+            async_copy.mbarrier_arrive(full)  # holds the barrier back until this thread's copies have landed
+            announce(full)
         this, following, n = following, later, n + 1
 
 

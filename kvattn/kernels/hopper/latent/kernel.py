@@ -5,18 +5,20 @@ A tile of keys lies in shared memory once, and is also the values. The queries a
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from kvattn.kernels.hopper.latent.adder import add
-from kvattn.kernels.hopper.latent.channels import make_channels
+from kvattn.kernels.hopper.latent.channels import TAIL, make_channels
 from kvattn.kernels.hopper.latent.gatherer import gather
 from kvattn.kernels.hopper.latent.jobs import HALVES, count_chains
 from kvattn.kernels.hopper.latent.scorer import score
+from kvattn.kernels.hopper.maps import TensorMap, box_rows, map_pages
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
 from kvattn.kernels.runtime.tuning import DecodeSettings
 from kvattn.kernels.runtime.variant import Tile, Variant
-from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.runtime.views import Cache, Result
 from kvattn.kernels.schedule.lists import Lists
 from kvattn.kernels.schedule.records import Schedule
 from kvattn.kernels.tiles.attention import Inputs
@@ -26,10 +28,24 @@ from kvattn.kernels.tiles.parts import Parts
 _OPTIONS = Options(num_warps=4, maxnreg=128)
 
 
+Maps = tuple[TensorMap | None, TensorMap | None]  # the main slab and the tail
+NO_MAPS: Maps = None, None
+
+
+def map_cache(cache: Cache, v: Variant, tile: Tile) -> Maps:
+    """A layer's cache as TMA reads it, if that can. It can be kept from call to call."""
+    if v.fp8 or v.ds_mla or v.page_size % 16 or not v.knobs[5]:
+        return NO_MAPS
+    box = box_rows.fn(v, tile)
+    main = map_pages(cache.v.data, v, box, v.value_dim // 2)
+    return main, map_pages(cache.k.data, v, box, TAIL.value) if v.tail_dim else None
+
+
 def attend(
     gpu: Gpu,
     v: Variant,
     settings: DecodeSettings,
+    maps: Maps,
     schedule: Schedule,
     inputs: Inputs,
     lists: Lists | None,
@@ -38,19 +54,21 @@ def attend(
 ) -> None:
     """The decode kernel's pieces, or those of `lists`."""
     workers = settings.workers if lists is None else min(settings.workers, inputs.q.tokens * lists.cuts)
-    arguments = schedule, inputs, lists, result, parts, v, settings.low
+    arguments = *maps, schedule, inputs, lists, result, parts, v, settings.low
     launch(_hopper_latent, gpu, (settings.columns, workers, 1), _OPTIONS, *arguments, False)
 
 
 def prefill(
-    gpu: Gpu, v: Variant, tile: Tile, schedule: Schedule, inputs: Inputs, result: Result, parts: Parts, most_pieces: int
+    gpu: Gpu, v: Variant, tile: Tile, maps: Maps, schedule: Schedule, inputs: Inputs, result: Result, parts: Parts, most_pieces: int
 ) -> None:
     grid = (HALVES.value, min(gpu.processors // HALVES.value, most_pieces), 1)
-    launch(_hopper_latent, gpu, grid, _OPTIONS, schedule, inputs, None, result, parts, v, tile, True)
+    launch(_hopper_latent, gpu, grid, _OPTIONS, *maps, schedule, inputs, None, result, parts, v, tile, True)
 
 
 @gluon.jit
 def _hopper_latent(
+    main_map: tma.tensor_descriptor,
+    tail_map: tma.tensor_descriptor,
     schedule: Schedule,
     inputs: Inputs,
     lists: Lists,
@@ -67,14 +85,16 @@ def _hopper_latent(
             await_inputs(V.overlap)
         return
     channels = make_channels(inputs.q.data.dtype.element_ty, V, T)
+    fence_async_shared()
+    maps = () if main_map is None else (main_map,) if tail_map is None else (main_map, tail_map)
     LISTED: gl.constexpr = lists is not None
     gl.warp_specialize(
         [
-            (gather, (channels, schedule, inputs, lists, chains, V, T, LONG)),
+            (gather, (channels, maps, schedule, inputs, lists, chains, V, T, LONG)),
             (score, (channels, schedule, inputs, V, T, LONG, LISTED)),
             (add, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T, LONG, LISTED)),
             (add, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T, LONG, LISTED)),
         ],
         [4, 4, 4],
-        [80, 160, 160],
+        [80, 160, 160] if T.rows == 64 else [104, 104, 104],
     )

@@ -2,11 +2,11 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kvattn.kernels.hopper.compat import barrier
-from kvattn.kernels.hopper.latent import jobs
-from kvattn.kernels.hopper.latent.channels import WARPS, Channels
+from kvattn.kernels.hopper.latent import jobs, products
+from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, key_slabs
 from kvattn.kernels.hopper.mail import collect
 from kvattn.kernels.hopper.ring import acquire, announce, release, reserve, slot, tile_of
 from kvattn.kernels.schedule import pieces
@@ -26,7 +26,7 @@ def score(
     LONG: gl.constexpr,
     LISTED: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, T.keys, 16])
+    layout: gl.constexpr = products.zeros(T.rows, T.keys).type.layout
     rule, turn, n = read_rule(schedule, V), 0, 0
     piece, first_head = collect(channels.pieces, turn, WARPS)
     while piece.end >= 0:
@@ -38,11 +38,13 @@ def score(
             scale *= fp8.scale_of(inputs.cache.k, first_head // V.group)
         unit = scores.unit(scale, inputs.scoring, V)
         offset = gl.full([T.rows], NEVER, gl.float32, gl.SliceLayout(1, layout))
-        total, tiles = gl.zeros_like(offset), jobs.count_tiles(piece, T)
+        # With few rows, the keys are spread over the warps. With a total for each key, they need not meet to add.
+        totals = gl.full([T.rows, 1 if T.rows == 64 else T.keys], 0, gl.float32, layout)
+        tiles = jobs.count_tiles(piece, T)
 
         acquire(channels.q, turn)
         for tile in range(tiles):
-            logits = _multiply(channels, n, layout, V, T)
+            logits = _multiply(channels, n, V, T)
             if tile == tiles - 1:
                 barrier()
                 release(channels.q, turn)
@@ -65,30 +67,30 @@ def score(
             full = reserve(channels.weights, n)
             tile_of(channels.weights, n).store(weights.to(channels.weights.tiles.dtype))
             channels.fade.store(fade)
-            fence_async_shared()
+            if V.knobs[3] < 2:
+                fence_async_shared()
             announce(full)
-            total = total * fade + gl.sum(weights, 1)
+            totals = totals * fade[:, None] + (gl.sum(weights, 1)[:, None] if T.rows == 64 else weights)
             n += 1
 
         full = reserve(channels.masses, turn)
         tile_of(channels.masses, turn, 0).store(softmax.settle(offset, unit))
-        tile_of(channels.masses, turn, 1).store(total)
+        tile_of(channels.masses, turn, 1).store(gl.sum(totals, 1))
         announce(full)
         turn += 1
         piece, first_head = collect(channels.pieces, turn, WARPS)
 
 
 @gluon.jit
-def _multiply(channels: Channels, n: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def _multiply(channels: Channels, n: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     acquire(channels.k, n)
-    fence_async_shared()
+    if not V.knobs[3]:
+        fence_async_shared()
     # This is 0. Were the queries' address known to be constant, those of all their slices would take registers.
     first = n >> 31
-    sums = gl.full([T.rows, T.keys], 0, gl.float32, LAYOUT)
-    for half in gl.static_range(2):
-        q, k = channels.q.tiles.index(first + half), tile_of(channels.k, n, half)
-        sums = warpgroup_mma(q, k.permute((1, 0)), sums, use_acc=half > 0, is_async=True)
+    k = key_slabs(channels, n)
+    queries = channels.q.tiles.index(first), channels.q.tiles.index(first + 1)
+    keys = as_matrix(k[0]).permute((1, 0)), as_matrix(k[1]).permute((1, 0))
     if V.tail_dim:
-        q_tail, k_tail = channels.q_tail.index(first), channels.k_tails.index(slot(channels.k, n))
-        sums = warpgroup_mma(q_tail, k_tail.permute((1, 0)), sums, is_async=True)
-    return warpgroup_mma_wait(0, deps=(sums,))
+        queries, keys = queries + (channels.q_tail.index(first),), keys + (as_matrix(k[2]).permute((1, 0)),)
+    return products.zeros(T.rows, T.keys) if V.knobs[4] else products.multiply(queries, keys, products.zeros(T.rows, T.keys), ADDS=False)

@@ -14,7 +14,7 @@ from kvattn.kernels.tiles import fp8
 from kvattn.kernels.tiles.formats import hadamard, int8, k6v4, planes
 
 KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
-GAIN = tl.constexpr(512.0)  # what `_levels` leaves out
+GAIN = tl.constexpr(512.0)  # what `levels` leaves out
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it makes the adder round to a whole number, in the sum's low bits
 
 
@@ -40,15 +40,25 @@ def load(
     rows: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor, present: tl.tensor, V: tl.constexpr
 ) -> tuple[Heads, Heads]:
     starts = slot_starts(rows, page, row, head)
-    return _load_keys(starts, present, V, rows.aligned), _load_values(starts, present, V, rows.aligned)
+    k, v = _load_keys(starts, present, V, rows.aligned), _load_values(starts, present, V, rows.aligned)
+    if V.knobs[1] == 1:
+        ks, vs = tl.split(load_rows((starts + V.compact.steps_at).to(tl.pointer_type(tl.float32)), present, 2, 2))
+        k, v = Heads(k.codes, ks), Heads(v.codes, vs)
+    elif V.knobs[1] == 2:
+        both = tl.load((starts + V.compact.steps_at).to(tl.pointer_type(tl.int64)), present, other=0)
+        k, v = Heads(k.codes, both.to(tl.int32).to(tl.float32, bitcast=True)), Heads(v.codes, (both >> 32).to(tl.int32).to(tl.float32, bitcast=True))
+    elif V.knobs[1] == 3:
+        ks = (tl.arange(0, page.shape[0]) + head).to(tl.float32)
+        k, v = Heads(k.codes, ks), Heads(v.codes, ks)
+    return k, v
 
 
 @triton.jit
 def products(q: tl.tensor, k: Heads, V: tl.constexpr) -> tl.tensor:
-    levels = _operands(k, q.shape[0], V, KEYS)
-    queries, sums = planes.split(q, len(levels)), tl.zeros([q.shape[0], k.step.shape[0]], tl.float32)
-    for i in tl.static_range(len(levels)):
-        sums = tl.dot(queries[i], tl.trans(levels[i]), sums, input_precision="ieee")
+    operands = _operands(k, q.shape[0], V, KEYS)
+    queries, sums = planes.split(q, len(operands)), tl.zeros([q.shape[0], k.step.shape[0]], tl.float32)
+    for i in tl.static_range(len(operands)):
+        sums = tl.dot(queries[i], tl.trans(operands[i]), sums, input_precision="ieee")
     return sums * k.step[None, :]
 
 
@@ -65,11 +75,11 @@ def lift(scores: tl.tensor, unit: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_values(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, v: Heads, V: tl.constexpr) -> tl.tensor:
-    levels = _operands(v, sums.shape[0], V, VALUES)
-    weights = (weights * v.step[None, :]).to(levels[0].dtype)
-    before, after = planes.split(sums, len(levels)), ()
-    for i in tl.static_range(len(levels)):
-        after = after + (tl.dot(weights, levels[i], before[i] * fade[:, None], input_precision="ieee"),)  # type: ignore[assignment]
+    operands = _operands(v, sums.shape[0], V, VALUES)
+    weights = (weights * v.step[None, :]).to(operands[0].dtype)
+    before, after = planes.split(sums, len(operands)), ()
+    for i in tl.static_range(len(operands)):
+        after = after + (tl.dot(weights, operands[i], before[i] * fade[:, None], input_precision="ieee"),)  # type: ignore[assignment]
     return planes.join(after)
 
 
@@ -91,20 +101,39 @@ def byte_planes(v: tl.constexpr, side: int) -> int:
 
 
 @triton.jit
-def unpack_levels(packed: tl.tuple, DTYPE: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
-    """From such stretches, as `_levels` gives them, in either 16-bit type."""
+def unpack(packed: tl.tuple, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
+    """From such stretches to planes of codes."""
     if V.compact.name == "int8":
         codes = int8.unpack(packed[0], V)
     elif SIDE == KEYS:
         codes = k6v4.unpack_keys(packed[0], packed[1], packed[2], V)
     else:
         codes = k6v4.unpack_values(packed[0], V)
-    if DTYPE == tl.float16:
-        levels = _levels(planes.join(codes), V, SIDE)
-    else:  # a code's bits are the bfloat16 `code * 2^-133`
-        bits = planes.widen(planes.join(codes), V).to(DTYPE, bitcast=True)
-        levels = bits * (2.0**133 / GAIN) - _centre(V, SIDE) / GAIN
-    return levels
+    return codes
+
+
+@triton.jit
+def levels(codes: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr, TIMES: tl.constexpr = 1) -> tl.tensor:
+    """Divided by `GAIN`, and exact, from codes that come multiplied by `TIMES`.
+
+    A byte's bits are a 16-bit float that is so many of the smallest, so two levels take one multiply-add.
+    """
+    SMALLEST: tl.constexpr = 2.0**-24 if DTYPE == tl.float16 else 2.0**-133
+    return planes.widen(codes, V).to(DTYPE, bitcast=True) * (1 / (SMALLEST * GAIN * TIMES)) - _centre(V, SIDE) / GAIN
+
+
+@triton.jit
+def value_levels(words: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """From a value's bytes, as uint16, to planes."""
+    if V.compact.name == "int8":
+        codes = int8.unpack_words(words, V)
+        found = levels(codes[0], DTYPE, V, VALUES), levels(codes[1], DTYPE, V, VALUES)
+    else:  # a high nibble needs no shift
+        found = ()  # type: ignore[assignment]
+        for plane in tl.static_range(4):
+            codes = planes.field(words, plane // 2 * 8, 15 << plane % 2 * 4, 0, V)
+            found = found + (levels(codes, DTYPE, V, VALUES, 1 << plane % 2 * 4),)  # type: ignore[assignment]
+    return found
 
 
 @triton.jit
@@ -153,17 +182,15 @@ def _load_step(at: tl.tensor, present: tl.tensor, ALIGNED: tl.constexpr) -> tl.t
 def _operands(heads: Heads, ROWS: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
     """A low tile's products read registers, a plane at a time. A taller one's want a single operand."""
     if ROWS == 16 and not V.fp32:
-        levels = [_levels(codes, V, SIDE) for codes in heads.codes]
+        operands = [_levels(codes, V, SIDE) for codes in heads.codes]
     else:
-        levels = (_levels(planes.join(heads.codes), V, SIDE),)  # type: ignore[assignment]
-    return levels
+        operands = (_levels(planes.join(heads.codes), V, SIDE),)  # type: ignore[assignment]
+    return operands
 
 
 @triton.jit
 def _levels(codes: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
-    """Divided by `GAIN`, and exact. A code's bits are the float16 `code * 2^-24`, so two take one multiply-add."""
-    levels = planes.widen(codes, V).to(tl.float16, bitcast=True) * (2**24 / GAIN) - _centre(V, SIDE) / GAIN
-    return levels.to(tl.float32) if V.fp32 else levels
+    return levels(codes, tl.float16, V, SIDE).to(tl.float32 if V.fp32 else tl.float16)
 
 
 @triton.jit
@@ -175,11 +202,11 @@ def _round(heads: tl.tensor, V: tl.constexpr, SIDE: tl.constexpr) -> tuple[tl.te
     # Compared as integers, NaN is the largest.
     largest = tl.max(heads.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
     step = tl.div_rn(largest, TOP)
-    levels = tl.where((step > 0) & (step < float("inf")), tl.div_rn(heads, step), 0.0)
-    levels = tl.minimum(tl.maximum(levels, -TOP), TOP)
+    scaled = tl.where((step > 0) & (step < float("inf")), tl.div_rn(heads, step), 0.0)
+    scaled = tl.minimum(tl.maximum(scaled, -TOP), TOP)
     CENTRE: tl.constexpr = _centre(V, SIDE)
     # A centre that is a whole number joins the rounder, since a sum of its own would round the level once more.
-    rounded = levels + (CENTRE + _ROUNDER) if CENTRE % 1 == 0 else levels + CENTRE + _ROUNDER
+    rounded = scaled + (CENTRE + _ROUNDER) if CENTRE % 1 == 0 else scaled + CENTRE + _ROUNDER
     return rounded.to(tl.int32, bitcast=True).to(tl.uint8), step
 
 

@@ -23,10 +23,14 @@ def load_values(starts: tl.tensor, present: tl.tensor, V: tl.constexpr, ALIGNED:
     if V.value_width == 16:  # half of it would not fill a matrix product
         codes = (load_rows(starts, present, BYTES, 16) ^ 0x80,)
     else:
-        words = planes.load_words(starts, present, BYTES // 2, V.value_width // 2, ALIGNED)
-        words = planes.field(words, 0, 0xFFFF, 0x8080, V)
-        codes = planes.field(words, 0, 0xFF, 0, V), planes.field(words, 8, 0xFF, 0, V)  # type: ignore[assignment]
+        codes = unpack_words(planes.load_words(starts, present, BYTES // 2, V.value_width // 2, ALIGNED), V)
     return codes
+
+
+@triton.jit
+def unpack_words(words: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    words = planes.field(words, 0, 0xFFFF, 0x8080, V)
+    return planes.field(words, 0, 0xFF, 0, V), planes.field(words, 8, 0xFF, 0, V)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Decode from a compact cache on Hopper, where unpacking must keep up with the memory."""
