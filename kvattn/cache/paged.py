@@ -1,5 +1,6 @@
 """The paged KV cache."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -246,11 +247,16 @@ def allocate(
         fp8 = spec.kv_dtype in checks.FP8
         return torch.ones(spec.num_kv_heads, dtype=torch.float32, device=device) if fp8 else None
 
+    def pages(width: int) -> torch.Tensor:
+        """A compact row ends in the middle of a burst of memory, so the next should be one that is read with it."""
+        zeros = functools.partial(torch.zeros, num_pages, dtype=spec.kv_dtype, device=device)
+        if spec.kv_format:
+            return zeros(spec.num_kv_heads, page_size, width).transpose(1, 2)
+        return zeros(page_size, spec.num_kv_heads, width)
+
     def layer() -> Layer:
-        shape = (num_pages, page_size, spec.num_kv_heads)
-        tensors = [torch.zeros(*shape, width, dtype=spec.kv_dtype, device=device) for width in spec._format.widths]
         k_scale = scale()
-        return Layer.made_for(spec, tensors, k_scale=k_scale, v_scale=k_scale if spec.latent else scale())
+        return Layer.made_for(spec, [pages(width) for width in spec._format.widths], k_scale=k_scale, v_scale=k_scale if spec.latent else scale())
 
     return holding(spec, [layer() for _ in range(num_layers)])
 

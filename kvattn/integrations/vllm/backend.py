@@ -48,11 +48,18 @@ class KvattnBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
-        """Any, unless summaries must follow each page. Then a page has to be one run of bytes."""
-        if settings.current().summary is None:
+        """Any, unless summaries must follow each page. Then a page has to be one run of bytes.
+
+        vLLM takes the first, unless it is told another. Compact rows are read faster if a head's lie together.
+        """
+        layouts: tuple[KVCacheLayout, ...] = KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
+        if not (summary := settings.current().summary) and not settings.is_compact():
             return None
-        by_block = KVCacheLayout.BLNHC, KVCacheLayout.BLHNC  # only in these does vLLM copy a page with its padding
-        return by_block if settings.copies_pages() else (KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, *by_block)
+        if not (summary and settings.copies_pages()):  # only in those two does vLLM copy a page with its padding
+            layouts = KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, *layouts
+        if not summary:
+            layouts = *layouts, KVCacheLayout.BHLNC, KVCacheLayout.LHBNC
+        return tuple(sorted(layouts, key=lambda layout: settings.is_compact() and layout.name.endswith("NHC")))
 
     @classmethod
     def customize_spec(cls, spec: PageFormat) -> PageFormat:

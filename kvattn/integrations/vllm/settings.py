@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 
 from kvattn import SummaryDecode
+from kvattn.integrations.vllm import formats
 from kvattn.summary import MAX_DRAFTS
 
 _SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window", "summary_dense_below")
@@ -20,7 +21,7 @@ class UserConfig(NamedTuple):
     share_prefixes: bool = True
 
 
-_latest, _copies_pages = UserConfig(), False
+_latest, _copies_pages, _compact = UserConfig(), False, False
 
 
 def current() -> UserConfig:
@@ -29,10 +30,11 @@ def current() -> UserConfig:
     vLLM sizes pages through class methods, after it has stopped publishing its config. Those calls get the
     settings that the model's layers were just built with.
     """
-    global _latest, _copies_pages
+    global _latest, _copies_pages, _compact
     if (config := get_current_vllm_config_or_none()) is not None:
         _latest = read(config)
         _copies_pages = _is_hybrid(config) and config.cache_config.enable_prefix_caching
+        _compact = config.cache_config.cache_dtype in formats.NAMES
     return _latest
 
 
@@ -40,6 +42,12 @@ def copies_pages() -> bool:
     """Whether that engine copies pages, as it does for a prefix that ends inside a Mamba model's long page."""
     current()
     return _copies_pages
+
+
+def is_compact() -> bool:
+    """Whether that engine's cache is in a compact format."""
+    current()
+    return _compact
 
 
 def has_connector(config: VllmConfig) -> bool:

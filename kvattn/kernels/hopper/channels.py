@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kvattn.kernels.hopper.mail import FLAT, make_mail
-from kvattn.kernels.hopper.maps import TILE_LAYOUT
+from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.hopper.ring import Ring, make_ring
 from kvattn.kernels.schedule.records import Piece
 
@@ -23,14 +23,21 @@ class Channels(NamedTuple):
     v: Ring
     landed_k: Ring  # where TMA copies to: the two above, unless the cache is widened
     landed_v: Ring
-    landed_steps: Ring  # the last two mean something only for a compact cache
+    landed_steps: Ring  # the last three mean something only for a compact cache
     steps: Any  # see `steps_of`
+    rotation: Any  # see `units.py`
 
 
 @gluon.constexpr_function
 def stagers(V: gl.constexpr) -> int:
     """Warps: the two that the loader's warpgroup has left, or a warpgroup of their own."""
     return 4 if V.compact and V.value_width <= 128 else 2
+
+
+@gluon.constexpr_function
+def holds_rotation(V: gl.constexpr, T: gl.constexpr) -> bool:
+    """Whether shared memory has room for a format's rotation as a matrix."""
+    return V.rotated and V.head_dim == V.value_dim <= 128 and T.keys <= 64 and not V.knobs[2]
 
 
 @gluon.constexpr_function
@@ -50,25 +57,29 @@ def make_channels(maps: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> Channels:
     DTYPE: gl.constexpr = gl.float16 if V.widens else maps[0].dtype
     # A weight times a step needs bfloat16's range, or else a lift, which costs instructions.
     VALUE_DTYPE: gl.constexpr = gl.bfloat16 if V.compact is not None and V.bf16 else DTYPE
+    SLOTS: gl.constexpr = 2
     SLAB: gl.constexpr = slab_width(V)
     SLABS: gl.constexpr = slabs(V)
     q = make_ring(gl.allocate_shared_memory(DTYPE, [2 * SLABS, ROWS, SLAB], _Q_LAYOUT), 1, 2)
-    k = make_ring(gl.allocate_shared_memory(DTYPE, [2 * SLABS, 1, 1, T.keys, SLAB], TILE_LAYOUT), 2, 2)
-    v = make_ring(gl.allocate_shared_memory(VALUE_DTYPE, [2, 1, 1, T.keys, V.value_width], TILE_LAYOUT), 2, 2)
+    k = make_ring(gl.allocate_shared_memory(DTYPE, [SLOTS * SLABS, 1, 1, T.keys, SLAB], tile_layout(SLAB, 16)), SLOTS, 2)
+    v = make_ring(gl.allocate_shared_memory(VALUE_DTYPE, [2, 1, 1, T.keys, V.value_width], tile_layout(V.value_width, 16)), 2, 2)
     landed_k, landed_v, landed_steps, steps = k, v, k, k.tiles
     if V.widens:
-        landed_k, landed_v = _make_landing(maps[0], SLABS, T), _make_landing(maps[1], 1, T)
+        landed_k, landed_v = _make_landing(maps[0], SLABS, V, T), _make_landing(maps[1], 1, V, T)
     if V.compact is not None:
-        landed_steps, steps = _make_landing(maps[2], 1, T), gl.allocate_shared_memory(gl.float32, [8, T.keys], FLAT)
+        landed_steps, steps = _make_landing(maps[2], 1, V, T), gl.allocate_shared_memory(gl.float32, [8, T.keys], FLAT)
+    SIZE: gl.constexpr = V.head_dim if holds_rotation(V, T) else 8
+    rotation = gl.allocate_shared_memory(gl.float16, [SIZE, SIZE], tile_layout(SIZE, 16, 2))
     hungry = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(hungry, count=1)
-    return Channels(make_mail(4), hungry, q, k, v, landed_k, landed_v, landed_steps, steps)
+    return Channels(make_mail(4), hungry, q, k, v, landed_k, landed_v, landed_steps, steps, rotation)
 
 
 @gluon.jit
-def _make_landing(tensor_map: tma.tensor_descriptor, SLABS: gl.constexpr, T: gl.constexpr) -> Ring:
-    SHAPE: gl.constexpr = [SLABS, 1, 1, T.keys, tensor_map.block_shape[3]]
-    return make_ring(gl.allocate_shared_memory(tensor_map.dtype, SHAPE, tensor_map.layout), 1, 1)
+def _make_landing(tensor_map: tma.tensor_descriptor, SLABS: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> Ring:
+    SLOTS: gl.constexpr = V.knobs[1] or 1
+    SHAPE: gl.constexpr = [SLOTS * SLABS, 1, 1, T.keys, tensor_map.block_shape[3]]
+    return make_ring(gl.allocate_shared_memory(tensor_map.dtype, SHAPE, tensor_map.layout), SLOTS, 1)
 
 
 @gluon.jit

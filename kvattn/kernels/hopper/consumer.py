@@ -57,7 +57,7 @@ def consume(
     SLAB: gl.constexpr = slab_width(V)
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next piece's.
     # A soft cap needs those registers for a second copy of the scores.
-    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and (V.compact is None or T.keys <= 64)
+    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and (V.compact is None or T.keys <= 64) and not V.knobs[0]
     FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE or V.rotated
     VALUE_DTYPE: gl.constexpr = channels.v.tiles.dtype
     rule, scale = read_rule(schedule, V), inputs.scoring.scale
@@ -96,13 +96,13 @@ def consume(
             if HOLDS_Q:
                 queries = tile_of(channels.q, turn, HALF).load(q_layout)
                 if FITS_Q:
-                    queries, size = units.fit_queries(queries, turn, V)
+                    queries, size = units.take_queries(channels, queries, turn, V, T)
                 held = (pack(queries),)
                 barrier()
                 release(channels.q, turn)
             else:
                 if FITS_Q:
-                    size = units.fit_in_place(channels.q, turn, q_layout, HALF, V)
+                    size = units.fit_in_place(channels, turn, q_layout, HALF, V, T)
                 fence_async_shared()
                 barrier()
                 held = ()
@@ -155,7 +155,8 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            state = State(units.unrotate(values, turn, V), ended_offset, gl.sum(totals, 1))
+            values = units.take_sums(channels, values, turn, V, T)
+            state = State(values, ended_offset, gl.sum(totals, 1))
             store(result, parts, state, _gain(inputs.cache, ended_head, compact.VALUES, V), ended, ended_head, HALF, V, T)
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.

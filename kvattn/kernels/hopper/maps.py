@@ -11,10 +11,6 @@ from kvattn.common.checks import UNPAGED
 from kvattn.kernels.runtime.launch import Descriptor
 from kvattn.kernels.runtime.variant import Variant
 
-TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=4))
-_BYTE_LAYOUTS = {width: gl.NVMMASharedLayout(min(width, 128) * (width > 16), 8, rank=4) for width in (16, 32, 64, 128, 256)}
-_STEP_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=4)
-
 
 class TensorMap(TensorDescriptor, Descriptor):
     """Skips Triton's checks, which the provider has made."""
@@ -24,6 +20,13 @@ class TensorMap(TensorDescriptor, Descriptor):
 
     def typed(self) -> Any:
         return TensorDescriptor(self.base, self.shape, self.strides, self.block_shape, self.layout)
+
+
+@gluon.constexpr_function
+def tile_layout(width: int, bits: int, rank: int = 4) -> gl.NVMMASharedLayout:
+    """As widely swizzled as its rows allow."""
+    size = width * bits // 8
+    return gl.NVMMASharedLayout(min(size, 128) if size > 16 else 0, bits, rank=rank)
 
 
 @gluon.constexpr_function
@@ -37,5 +40,5 @@ def map_pages(pages: torch.Tensor, v: Variant, box: int, width: int) -> TensorMa
     (count, _, _, dim), (page_stride, row_stride, head_stride, _) = pages.shape, pages.stride()
     count, rows = (1, count) if v.page_size == UNPAGED else (count, v.page_size)
     strides = [page_stride or 16, head_stride or 16, row_stride, 1]  # an axis of size 1 may have 0
-    layout = _BYTE_LAYOUTS[width] if pages.itemsize == 1 else TILE_LAYOUT.value if pages.itemsize == 2 else _STEP_LAYOUT
+    layout = tile_layout.fn(width, 8 * pages.itemsize)
     return TensorMap(pages, [count, v.kv_heads, rows, dim], strides, [1, 1, box, width], layout)

@@ -6,12 +6,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from kvattn.kernels.hopper.channels import make_channels, slab_width, stagers
+from kvattn.kernels.hopper.channels import holds_rotation, make_channels, slab_width, stagers
 from kvattn.kernels.hopper.consumer import consume
 from kvattn.kernels.hopper.loader import load_tiles
 from kvattn.kernels.hopper.maps import TensorMap, box_rows, map_pages
 from kvattn.kernels.hopper.scheduler import claim_pieces
 from kvattn.kernels.hopper.stager import stage
+from kvattn.kernels.hopper.units import fill_rotation
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
@@ -76,6 +77,8 @@ def _hopper_prefill(
         return
     maps = (k_map, v_map) if step_map is None else (k_map, v_map, step_map)
     channels = make_channels(maps, V, T)
+    if holds_rotation(V, T):
+        fill_rotation(channels.rotation)
     fence_async_shared()
     gl.warp_specialize(
         [

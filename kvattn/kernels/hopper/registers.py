@@ -3,6 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # of a warpgroup holds all of up to 64 elements
+
 
 @gluon.jit
 def operand(weights: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
@@ -36,6 +38,15 @@ def pack(x: gl.tensor) -> gl.tensor:
 def unpack(words: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape([words.shape[0], words.shape[1] * 2])
     return gl.convert_layout(halves.to(DTYPE, bitcast=True), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def pair_up(x: gl.tensor) -> gl.tensor:
+    """Renumber the columns of one side of a product, as those of the other side must be too.
+
+    A word of codes gives a thread four neighbouring columns, where a product wants two pairs that are 8 apart.
+    """
+    return x.reshape([x.shape[0], x.shape[1] // 16, 4, 2, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)
 
 
 @gluon.jit

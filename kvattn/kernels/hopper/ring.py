@@ -1,4 +1,4 @@
-"""A ring of one or two slots in shared memory, filled by one partition of warps and read by others.
+"""A ring of one, two or four slots in shared memory, filled by one partition of warps and read by others.
 
 The n-th use of a ring takes slot `n % slots`. Its reader waits on `full` with parity `(n // slots) % 2`. Its
 writer waits on `empty` with the opposite parity, which a fresh barrier passes at once.
@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kvattn.kernels.hopper.compat import barrier
 
-DETOUR = gl.constexpr(2)  # a spare `full` barrier, for a writer that must see a tile land before its readers do
+DETOUR = gl.constexpr(4)  # a spare `full` barrier, for a writer that must see a tile land before its readers do
 
 
 class Ring(NamedTuple):
@@ -23,7 +23,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def make_ring(tiles: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    full = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
+    full = gl.allocate_shared_memory(gl.int64, [DETOUR + 1, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SLOTS):
         mbarrier.init(full.index(index), count=1)
@@ -74,4 +74,4 @@ def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
 
 @gluon.jit
 def _parity(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return n >> (ring.empty.shape[0] - 1) & 1
+    return n >> ring.empty.shape[0] // 2 & 1

@@ -81,7 +81,7 @@ def _widen_codes(
     PLANES: gl.constexpr = compact.byte_planes(V, SIDE)
     PLANE: gl.constexpr = WIDTH * V.compact.bits[SIDE] // 8 // PLANES
     DOWN: gl.constexpr = min(T.keys // 32, stagers(V))
-    BYTES: gl.constexpr = min(16 * stagers(V) // DOWN, PLANE)
+    BYTES: gl.constexpr = min(16 * stagers(V) // DOWN * (V.knobs[7] or 1), PLANE)
     CHANNELS: gl.constexpr = WIDTH * BYTES // PLANE
     ROWS: gl.constexpr = 32 * DOWN
     BATCHES: gl.constexpr = PLANE // BYTES

@@ -20,6 +20,7 @@ Tensor = torch.Tensor
 
 SCRATCH_BYTES = 256 << 20
 SMALL_SEGMENT, LARGE_SEGMENT = 4096, 16384  # 8 scores and 32 for each thread
+CHUNK = 0
 _WIDE = Options(num_warps=16)
 _KEYS = 64  # in a step: the rows of one warpgroup's product
 _WHOLE = 64  # a row of candidates is a multiple of this, so it holds whole steps and whole vectors
@@ -74,7 +75,7 @@ def pick(
     """Fill `out`, int32 `[tokens, count]`."""
     tokens, count = out.shape
     size = _segment_size(how.target, count)
-    segments, widths = Segments(size, SMALL_SEGMENT), _widths(max_kv_len, count, size)
+    segments, widths = Segments(size, SMALL_SEGMENT, _WIDE.num_warps, min(128, SMALL_SEGMENT // _WIDE.num_warps), CHUNK or 3), _widths(max_kv_len, count, size)
     row_words = widths[0] + 2 * sum(widths[1:])
     rows = min(tokens, TURN.value, SCRATCH_BYTES // (4 * row_words))
     # Each list's scores, then each one's positions, of which the first list has none.

@@ -72,14 +72,14 @@ def widen_e4m3(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
 def add_product(sums: tl.tensor, fade: tl.tensor, weights: tl.tensor, pairs: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """`sums * fade + weights @ codes`, for codes that were read in pairs, as uint16."""
     even, odd = tl.split(sums.reshape(sums.shape[0], pairs.shape[1], 2))
-    even = tl.dot(weights, _widen_byte(pairs, 0, V), even * fade[:, None])
-    odd = tl.dot(weights, _widen_byte(pairs, 1, V), odd * fade[:, None])
+    even = tl.dot(weights, widen_byte(pairs, 0, V), even * fade[:, None])
+    odd = tl.dot(weights, widen_byte(pairs, 1, V), odd * fade[:, None])
     return tl.interleave(even, odd)
 
 
 @triton.jit
-def _widen_byte(pairs: tl.tensor, BYTE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    if V.fp8 == "e4m3" and V.native_e4m3:  # the compiler spends four instructions on what `prmt` does here
+def widen_byte(pairs: tl.tensor, BYTE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    if V.fp8 != "e5m2" and V.native_e4m3:  # the compiler spends four instructions on what `prmt` does here
         SORT: tl.constexpr = "{ .reg .b16 b<2>; prmt.b32 $0, $1, 0, 0x3120; mov.b32 {b0, b1}, $0;"
         CONVERT: tl.constexpr = "cvt.rn.f16x2.e4m3x2 $0, b1; }" if BYTE else "cvt.rn.f16x2.e4m3x2 $0, b0; }"
         half = tl.inline_asm_elementwise(SORT + CONVERT, "=r,r", [pairs], tl.float16, True, 2)

@@ -114,7 +114,7 @@ class _Hopper(TritonProvider):
 
     def _maps(self, kernel: ModuleType, layer: Layer, inputs: Inputs, tile: Tile) -> Any:
         memo: dict[Any, Any] = {} if layer.memo is None else layer.memo
-        if (maps := memo.get(key := (kernel.__name__, tile.keys, self.page_size))) is None:
+        if (maps := memo.get(key := (tile.rows, tile.keys, self.page_size))) is None:
             maps = memo[key] = kernel.map_cache(inputs.cache, self.variant, tile)
         return maps
 
@@ -143,7 +143,7 @@ class _Compact(_Prefill):
     def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
         kernel, work, settings = _kernel("compact.kernel"), call.work, self._planner.general.settings
         arguments = work.space.schedule, inputs, result, work.parts, picks, beside
-        kernel.decode(self.gpu, self.variant, settings, self._maps(kernel, call.layer, inputs, settings.low), *arguments)
+        kernel.decode(self.gpu, self.variant, settings, *arguments)
 
 
 class _Latent(_Hopper):

@@ -2,21 +2,19 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kvattn.kernels.hopper import units
 from kvattn.kernels.hopper.compact import products, stream
 from kvattn.kernels.hopper.compact.products import SUMS
-from kvattn.kernels.hopper.compact.stream import Stream, stages
-from kvattn.kernels.hopper.maps import TensorMap, map_pages
+from kvattn.kernels.hopper.compact.stream import stages
 from kvattn.kernels.hopper.registers import by_row, sum_in_thread
 from kvattn.kernels.hopper.store import store_piece
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.tuning import DecodeSettings
-from kvattn.kernels.runtime.variant import Tile, Variant
-from kvattn.kernels.runtime.views import Cache, Result, matrix_row, row_starts
+from kvattn.kernels.runtime.variant import Variant
+from kvattn.kernels.runtime.views import Result, matrix_row, row_starts
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import Piece, Schedule, header, read_piece, read_rule
 from kvattn.kernels.tiles import scores, softmax, visibility
@@ -27,20 +25,10 @@ from kvattn.kernels.tiles.picks import OUTGROWN, Picks
 from kvattn.kernels.tiles.softmax import NEVER, SLACK, State
 from kvattn.kernels.tiles.visibility import Rule, Sight
 
-Maps = tuple[TensorMap, TensorMap]  # for each of `stream.widths`
-
-
-def map_cache(cache: Cache, v: Variant, tile: Tile) -> Maps:
-    """A layer's cache as TMA reads it. It can be kept from call to call."""
-    widths = stream.widths.fn(v)
-    return map_pages(cache.k.data, v, stream.BOX.value, widths[0]), map_pages(cache.k.data, v, stream.BOX.value, widths[-1])
-
-
 def decode(
     gpu: Gpu,
     v: Variant,
     settings: DecodeSettings,
-    maps: Maps,
     schedule: Schedule,
     inputs: Inputs,
     result: Result,
@@ -49,13 +37,11 @@ def decode(
     beside: bool,
 ) -> None:
     grid, arguments = (settings.columns, settings.workers, 1), (schedule, inputs, result, parts, picks, int(beside))
-    launch(_hopper_decode, gpu, grid, Options(num_warps=1, maxnreg=v.knobs[11] or None), *maps, *arguments, v, settings.low)
+    launch(_hopper_decode, gpu, grid, Options(num_warps=1, maxnreg=v.knobs[11] or None), *arguments, v, settings.low)
 
 
 @gluon.jit
 def _hopper_decode(
-    first_map: tma.tensor_descriptor,
-    second_map: tma.tensor_descriptor,
     schedule: Schedule,
     inputs: Inputs,
     result: Result,
@@ -69,12 +55,12 @@ def _hopper_decode(
     if beside:
         start_next(V.overlap)
     read_early(V.overlap)
-    chain, maps, tiles, n = gl.program_id(1), (first_map, second_map), stream.make_stream(V, T), 0
+    chain, buffers = gl.program_id(1), stream.make_buffers(V, T)
     rule, chains, piece = read_rule(schedule, V), header(schedule, records.CHAINS), read_piece(schedule, chain)
     if (beside == 0) & (chain < chains):
         await_inputs(V.overlap)
     while chain < chains:
-        n = _attend(tiles, n, maps, schedule, rule, inputs, result, parts, picks, piece, first_head, V, T)
+        _attend(buffers, schedule, rule, inputs, result, parts, picks, piece, first_head, V, T)
         chain, piece = pieces.next_piece(schedule, piece, chain, chains)
     if (gl.program_id(0) == 0) & (gl.program_id(1) == gl.num_programs(1) - 1):
         await_inputs(V.overlap)
@@ -82,9 +68,7 @@ def _hopper_decode(
 
 @gluon.jit
 def _attend(
-    tiles: Stream,
-    n: gl.tensor,
-    maps: gl.tuple,
+    buffers: gl.tuple,
     schedule: Schedule,
     rule: Rule,
     inputs: Inputs,
@@ -95,8 +79,7 @@ def _attend(
     first_head: gl.tensor,
     V: gl.constexpr,
     T: gl.constexpr,
-) -> gl.tensor:
-    """`n` counts the tiles that have been through the stream."""
+) -> None:
     AHEAD: gl.constexpr = stages(V) - 1
     kv_head, listing, picked = first_head // V.group, matrix_row(inputs.table, piece.request.index), -1
     if picks is not None:
@@ -109,10 +92,10 @@ def _attend(
     sight = pieces.any_sight(schedule, rule, inputs, piece, new, live)
     q = _load_queries(inputs, sight, head, V)
     for i in gl.static_range(AHEAD):
-        stream.request(tiles, n + i, maps, inputs.cache.k, found[i], kv_head, piece.begin + i * T.keys < piece.end, V)
-    boxes = found[AHEAD]
+        stream.request(buffers, i, inputs.cache.k, found[i], kv_head, V)
+    boxes, stage, spare = found[AHEAD], 0, AHEAD
 
-    q, size = units.fit_queries(q, n, V, FIRST_LANE_BIT=4)
+    q, size = units.fit_queries(q, piece.begin, V, FIRST_LANE_BIT=4)
     queries, scale = products.query_operands(q, V), gl.convert_layout(size, row.type.layout, True)
     scale *= inputs.scoring.scale * compact.GAIN
     unit, offset = scores.unit(scale, inputs.scoring, V), gl.full_like(scale, NEVER)
@@ -121,9 +104,9 @@ def _attend(
     outer = gl.minimum(outer, piece.end)
 
     for start in range(piece.begin, piece.end, T.keys):
-        stream.request(tiles, n + AHEAD, maps, inputs.cache.k, boxes, kv_head, start + AHEAD * T.keys < piece.end, V)
+        stream.request(buffers, spare, inputs.cache.k, boxes, kv_head, V)
         boxes = stream.find_boxes(listing, sparse, start + (AHEAD + 1) * T.keys, piece.end, V, T)
-        tile = stream.receive(tiles, n, V)
+        tile = stream.receive(buffers, stage, V)
         key_steps, value_steps = products.read_steps(tile, V)
         logits = scores.cap(products.score(queries, tile, V, T) * key_steps, scale[:, None], V)
         column = gl.arange(0, T.keys, gl.SliceLayout(0, SUMS))[None, :]
@@ -144,14 +127,13 @@ def _attend(
         weights = gl.exp2(logits * slope[:, None] - floor[:, None])
         totals += sum_in_thread(weights, SUMS)
         sums = products.add_values(sums, weights * value_steps, tile, V)
-        n += 1
-    stream.drain(V)
+        stage, spare = gl.where(stage == AHEAD, 0, stage + 1), stage
+    stream.drain()
 
     total = gl.where(picked == OUTGROWN, float("nan"), gl.sum(totals, 1))
-    values = units.unrotate(products.join_sums(sums), n, V, FIRST_LANE_BIT=3)
+    values = units.unrotate(products.join_sums(sums), piece.begin, V, FIRST_LANE_BIT=3)
     state = State(values, softmax.settle(offset, unit), total)
     store_piece(result, parts, state, compact.GAIN, schedule, piece, new, head, sight, 0, V)
-    return n
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from kvattn.kernels.hopper.compact.stream import read
-from kvattn.kernels.hopper.registers import operand
+from kvattn.kernels.hopper.registers import operand, pair_up
 from kvattn.kernels.tiles.formats import compact, planes
 from kvattn.kernels.tiles.formats.compact import KEYS, VALUES
 
@@ -34,7 +34,7 @@ def value_planes(V: gl.constexpr) -> int:
 
 @gluon.jit
 def query_operands(q: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    return [gl.convert_layout(_pair_up(plane), _LEFT, assert_trivial=True) for plane in planes.split(q, key_planes(V))]
+    return [gl.convert_layout(pair_up(plane), _LEFT, assert_trivial=True) for plane in planes.split(q, key_planes(V))]
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def score(queries: gl.tuple, tile: gl.tuple, V: gl.constexpr, T: gl.constexpr) -
         packed = packed + (read(tile, plane * PLANE, PLANE, gl.uint8, runs(4)),)  # type: ignore[assignment]
     codes, sums = compact.unpack(packed, V, KEYS), gl.full([T.rows, T.keys], 0, gl.float32, SUMS)
     for plane in gl.static_range(len(codes)):
-        keys = _pair_up(compact.levels(codes[plane], gl.float16, V, KEYS)).permute((1, 0))
+        keys = pair_up(compact.levels(codes[plane], gl.float16, V, KEYS)).permute((1, 0))
         sums = mma_v2(queries[plane], gl.convert_layout(keys, _RIGHT, assert_trivial=True), sums)
     return sums
 
@@ -84,9 +84,3 @@ def add_values(sums: gl.tuple, weights: gl.tensor, tile: gl.tuple, V: gl.constex
 @gluon.jit
 def join_sums(sums: gl.tuple) -> gl.tensor:
     return gl.convert_layout(planes.join(sums), runs(2 * len(sums)), assert_trivial=True)
-
-
-@gluon.jit
-def _pair_up(x: gl.tensor) -> gl.tensor:
-    """A thread has four neighbouring columns, where a product wants two pairs. Both of its sides are renumbered alike."""
-    return x.reshape([x.shape[0], x.shape[1] // 16, 4, 2, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)

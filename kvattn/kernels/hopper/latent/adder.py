@@ -4,20 +4,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kvattn.kernels.hopper.compat import barrier
-from kvattn.kernels.hopper.latent import jobs, products
-from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix
+from kvattn.kernels.hopper.latent import codes, jobs, products
+from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, in_codes
 from kvattn.kernels.hopper.mail import collect
-from kvattn.kernels.hopper.ring import acquire, release, tile_of
+from kvattn.kernels.hopper.registers import EACH_WARP
+from kvattn.kernels.hopper.ring import acquire, release, slot, tile_of
 from kvattn.kernels.hopper.store import store_piece
-from kvattn.kernels.runtime.views import Result, row_starts
-from kvattn.kernels.schedule import pieces
-from kvattn.kernels.schedule.records import NONE, Schedule, read_rule
-from kvattn.kernels.tiles import fp8, softmax
-from kvattn.kernels.tiles.attention import Inputs, as_output
-from kvattn.kernels.tiles.parts import Parts, part_starts, store_mass
+from kvattn.kernels.runtime.views import Result
+from kvattn.kernels.schedule.records import Schedule, read_rule
+from kvattn.kernels.tiles import fp8
+from kvattn.kernels.tiles.attention import Inputs
+from kvattn.kernels.tiles.parts import Parts
 from kvattn.kernels.tiles.softmax import State
 
-_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS.value, ], [0]))  # holds all the rows
+_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [WARPS.value, 1], [1, 0]))
 
 
 @gluon.jit
@@ -34,31 +34,49 @@ def add(
     LISTED: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = V.value_dim // 2
-    layout: gl.constexpr = products.zeros(T.rows, WIDTH).type.layout
-    per_row: gl.constexpr = gl.SliceLayout(1, layout)
     turn, n = 0, 0
     piece, first_head = collect(channels.pieces, turn, WARPS)
     while piece.end >= 0:
-        values = products.zeros(T.rows, WIDTH)
+        sums = products.zeros(T.rows, WIDTH)
         for _tile in range(jobs.count_tiles(piece, T)):
-            acquire(channels.weights, n)
-            if gl.max((channels.fade.load(_EACH_WARP) != 1).to(gl.int32), 0):
-                values *= channels.fade.load(per_row)[:, None]
-            weights, half = tile_of(channels.weights, n), as_matrix(tile_of(channels.k, n, HALF))
-            if not V.knobs[4]:
-                values = products.multiply((weights,), (half,), values, ADDS=True)
-            barrier()
-            release(channels.k, n)
-            release(channels.weights, n)
+            sums = _add_tile(channels, n, sums, HALF, V, T)
             n += 1
 
+        if T.rows < 64:  # transposed, a thread would store a number at a time
+            values = gl.convert_layout(codes.in_order(sums) if in_codes(V, T) else sums, _BY_ROW)
+        else:
+            values = sums
+        layout: gl.constexpr = values.type.layout
         rule = read_rule(schedule, V)
         new, head, sight = jobs.find_rows(schedule, rule, inputs, piece, first_head, layout, V, T, LONG, LISTED)
         gain = 1.0 if V.fp8 is None else fp8.scale_of(inputs.cache.v, first_head // V.group)
         acquire(channels.masses, turn)
-        offset, total = tile_of(channels.masses, turn, 0).load(per_row), tile_of(channels.masses, turn, 1).load(per_row)
+        offset = tile_of(channels.masses, turn, 0).load(head.type.layout)
+        state = State(values, offset, tile_of(channels.masses, turn, 1).load(head.type.layout))
         barrier()
         release(channels.masses, turn)
-        store_piece(result, parts, State(values, offset, total), gain, schedule, piece, new, head, sight, HALF * WIDTH, V)
+        store_piece(result, parts, state, gain, schedule, piece, new, head, sight, HALF * WIDTH, V)
         turn += 1
         piece, first_head = collect(channels.pieces, turn, WARPS)
+
+
+@gluon.jit
+def _add_tile(
+    channels: Channels, n: gl.tensor, sums: gl.tensor, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:
+    if in_codes(V, T):
+        acquire(channels.k, n)
+        values = codes.load_values(channels, n, HALF, V, T)
+    acquire(channels.weights, n)
+    weights, fade = tile_of(channels.weights, n), channels.fades.index(slot(channels.weights, n))
+    if gl.max((fade.load(EACH_WARP) != 1).to(gl.int32), 0):
+        sums *= fade.load(gl.SliceLayout(1, sums.type.layout))[:, None]
+    if in_codes(V, T):
+        sums = codes.add_values(sums, weights, values)
+    else:
+        pending = products.start((weights,), (as_matrix(tile_of(channels.k, n, HALF)),), sums, ADDS=True)
+        sums = products.finish(pending, T.rows)
+    barrier()
+    release(channels.k, n)
+    release(channels.weights, n)
+    return sums

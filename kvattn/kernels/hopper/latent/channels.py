@@ -6,12 +6,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kvattn.kernels.hopper.mail import FLAT, make_mail
-from kvattn.kernels.hopper.maps import TILE_LAYOUT
+from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.hopper.ring import Ring, make_ring, slot, tile_of
 
 WARPS = gl.constexpr(4)  # in each role
 TAIL = gl.constexpr(64)  # channels
 _LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
+_BY_COLUMN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
 
 
 class Channels(NamedTuple):
@@ -20,28 +21,49 @@ class Channels(NamedTuple):
     pieces: Ring  # from the gatherer to the others
     q: Ring  # one slot: the main slab, in halves
     q_tail: Any
-    k: Ring  # two such slots. Each adder's values are one half.
+    k: Ring  # several such slots. Each adder's values are one half.
     k_tails: Any
+    scales: Any  # of `fp8_ds_mla`, if it stays in codes
     keys: Any  # which those are, if they were picked
-    weights: Ring  # one slot, from the scorer to the adders
-    fade: Any
+    weights: Ring  # from the scorer to the adders
+    fades: Any
     masses: Ring  # one slot: when a piece ends, its rows' offsets and their totals
+
+
+@gluon.constexpr_function
+def in_codes(V: gl.constexpr, T: gl.constexpr) -> bool:
+    """Whether fp8 stays fp8 in shared memory. See `codes.py`."""
+    return bool(V.fp8 or V.ds_mla) and T.rows < 64
 
 
 @gluon.jit
 def make_channels(DTYPE: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> Channels:
+    """`DTYPE` is the queries'."""
     HALF: gl.constexpr = V.value_dim // 2
+    CODES: gl.constexpr = in_codes(V, T)
+    SLOTS: gl.constexpr = 4 if CODES else 2
+    WEIGHT_SLOTS: gl.constexpr = 2 if CODES else 1
+    HALVED: gl.constexpr = gl.float16 if CODES and V.fp8 is not None else DTYPE
+    main = _allocate_keys(gl.uint8 if CODES else DTYPE, 2 * SLOTS, HALF, T)
     return Channels(
         make_mail(3),
-        make_ring(gl.allocate_shared_memory(DTYPE, [2, T.rows, HALF], _LAYOUT), 1, 1),
-        gl.allocate_shared_memory(DTYPE, [1, T.rows, TAIL], _LAYOUT),
-        make_ring(gl.allocate_shared_memory(DTYPE, [4, 1, 1, T.keys, HALF], TILE_LAYOUT), 2, 2),
-        gl.allocate_shared_memory(DTYPE, [2, 1, 1, T.keys, TAIL], TILE_LAYOUT),
-        gl.allocate_shared_memory(gl.int32, [2, T.keys], FLAT),
-        make_ring(gl.allocate_shared_memory(DTYPE, [1, T.rows, T.keys], _LAYOUT), 1, 2),
-        gl.allocate_shared_memory(gl.float32, [T.rows], FLAT),
+        make_ring(gl.allocate_shared_memory(gl.float16 if CODES else DTYPE, [2, T.rows, HALF], _LAYOUT), 1, 1),
+        gl.allocate_shared_memory(HALVED, [1, T.rows, TAIL], _LAYOUT),
+        make_ring(main, SLOTS, 3 if CODES else 2),
+        _allocate_keys(DTYPE if V.ds_mla else main.dtype, SLOTS, TAIL, T),
+        gl.allocate_shared_memory(gl.float32, [SLOTS, T.keys if CODES else 1, 4], _BY_COLUMN),
+        gl.allocate_shared_memory(gl.int32, [SLOTS, T.keys], FLAT),
+        make_ring(gl.allocate_shared_memory(HALVED, [WEIGHT_SLOTS, T.rows, T.keys], _LAYOUT), WEIGHT_SLOTS, 2),
+        gl.allocate_shared_memory(gl.float32, [WEIGHT_SLOTS, T.rows], FLAT),
         make_ring(gl.allocate_shared_memory(gl.float32, [2, T.rows], FLAT), 1, 2),
     )
+
+
+@gluon.jit
+def _allocate_keys(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr, T: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, 1, 1, T.keys, WIDTH], tile_layout(WIDTH, DTYPE.primitive_bitwidth))
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """The warpgroup that finds each piece, and brings its queries and keys to shared memory.
 
-It copies row by row, where TMA would need whole pages. So picked keys are like any others, and a row that is not the
-request's is never read. Shared memory has no room for a third tile, so that one is fetched as far as L2.
+TMA brings the tiles that it can. The rest go row by row, so picked keys are like any others, and a row that is not the
+request's is never read.
 """
 
 from typing import NamedTuple
@@ -76,36 +76,23 @@ def _feed(
     this = _find_pages(rule, inputs, piece, _find_keys(lists, piece, 0, V, T), V)
     following = _find_pages(rule, inputs, piece, _find_keys(lists, piece, 1, V, T), V)
     keys = _find_keys(lists, piece, 2, V, T)
-    if V.knobs[0] or V.knobs[1]:
-        rows.prefetch(inputs.cache, this.page, this.key, kv_head, V)
     await_inputs(V.overlap)  # the others touch no tensor before they have a piece, so this waits for them too
     post(channels.pieces, turn, piece, first_head, WARPS)
-    _, head, sight = jobs.find_rows(schedule, rule, inputs, piece, first_head, rows.HALVES, V, T, LONG, lists is not None)
+    _, head, sight = jobs.find_rows(schedule, rule, inputs, piece, first_head, rows.layout(8), V, T, LONG, lists is not None)
     _copy_queries(channels, turn, inputs, sight, head, V)
 
-    if V.knobs[6]:
-        codes = rows.load_codes(rows.find(inputs.cache, this.page, this.key, kv_head, V), V)
     for tile in range(jobs.count_tiles(piece, T)):
         found = rows.find(inputs.cache, this.page, this.key, kv_head, V)
-        if not V.knobs[6]:
-            codes = rows.load_codes(found, V)
+        codes, start = rows.load_codes(found, V, T), piece.begin + tile * T.keys
         later, keys = _find_pages(rule, inputs, piece, keys, V), _find_keys(lists, piece, tile + 3, V, T)
-        if V.knobs[0]:
-            rows.prefetch(inputs.cache, following.page, following.key, kv_head, V)
-        start, whole = piece.begin + tile * T.keys, False
-        if len(maps) > 0:
-            whole = start + T.keys <= piece.end
-            if V.windowed:
-                whole &= start >= visibility.first_owned(rule, piece.request)
-        if len(maps) > 0 and whole:
+        if rows.widens(V, T) and V.knobs[0] == 0:
+            rows.prefetch(rows.find(inputs.cache, following.page, following.key, kv_head, V), V, T)
+        if len(maps) > 0 and jobs.is_whole(rule, piece, start, V, T):
             pages = rows.find_boxes(matrix_row(inputs.table, piece.request.index), start, V, T)
             rows.copy_boxes(key_slabs(channels, n), maps, pages, start, kv_head, reserve(channels.k, n), V, T)
         else:
             full = reserve(channels.k, n)
-            if V.knobs[6]:
-                codes = rows.place(key_slabs(channels, n), found, codes, rows.find(inputs.cache, following.page, following.key, kv_head, V), V)
-            elif V.knobs[2] != 1:
-                rows.place(key_slabs(channels, n), found, codes, found, V)
+            rows.place(channels, n, found, codes, V, T)
             if lists is not None:
                 channels.keys.index(slot(channels.k, n)).store(this.key)
             async_copy.mbarrier_arrive(full)  # holds the barrier back until this thread's copies have landed
@@ -115,7 +102,7 @@ def _feed(
 
 @gluon.jit
 def _find_keys(lists: Lists, piece: Piece, tile: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    place = piece.begin + tile * T.keys + gl.arange(0, T.keys, gl.SliceLayout(1, rows.layout(V)))
+    place = piece.begin + tile * T.keys + gl.arange(0, T.keys, gl.SliceLayout(1, rows.layout(1, rows.lanes(V, T))))
     return gl.where(place < piece.end, place, -1) if lists is None else listed.load_keys(lists, piece, place)
 
 
@@ -132,8 +119,8 @@ def _copy_queries(
 ) -> None:
     main, full = row_starts(inputs.q, sight.token, head), reserve(channels.q, turn)
     for half in gl.static_range(2):
-        rows.copy(tile_of(channels.q, turn, half), main + half * (V.value_dim // 2), sight.live, rows.HALVES)
+        rows.copy(tile_of(channels.q, turn, half), main + half * (V.value_dim // 2), sight.live)
     if V.tail_dim:
-        rows.copy(channels.q_tail.index(0), row_starts(inputs.q_tail, sight.token, head), sight.live, rows.HALVES)
+        rows.copy(channels.q_tail.index(0), row_starts(inputs.q_tail, sight.token, head), sight.live)
     async_copy.mbarrier_arrive(full)
     announce(full)

@@ -11,6 +11,7 @@ from kvattn.kernels.schedule import lists as listed
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.lists import Lists
 from kvattn.kernels.schedule.records import NONE, Piece, Schedule, header, read_piece
+from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.visibility import Rule, Sight
 
@@ -41,7 +42,9 @@ def find(
     """A piece, and the head of its first row. Its `end` is negative if this program has no rows in it."""
     if LONG:
         whole, kv_head = pieces.find_long_piece(schedule, rule, inputs.masks.spans, number, V, T)
-        first_head, row = kv_head * V.group, whole.skip + gl.program_id(0) * T.rows
+        # The halves change places from round to round, since a short request leaves the second empty.
+        half = (gl.program_id(0) + number // gl.num_programs(1)) % HALVES
+        first_head, row = kv_head * V.group, whole.skip + half * T.rows
         start, begin = whole.start + row // V.group, whole.begin // T.keys * T.keys
         end, rest = gl.where(start < whole.request.q_len, whole.end, NONE), (whole.part, whole.parts, 0, 0, 0, NONE)
         piece = Piece(whole.request, start, row % V.group, begin, end, *rest)
@@ -61,6 +64,15 @@ def count_tiles(piece: Piece, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def is_whole(rule: Rule, piece: Piece, start: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """Whether all of a tile's keys are the request's."""
+    whole = start + T.keys <= piece.end
+    if V.windowed:
+        whole &= start >= visibility.first_owned(rule, piece.request)
+    return whole
+
+
+@gluon.jit
 def find_rows(
     schedule: Schedule,
     rule: Rule,
@@ -72,9 +84,10 @@ def find_rows(
     T: gl.constexpr,
     LONG: gl.constexpr,
     LISTED: gl.constexpr,
+    first: gl.tensor = 0,
 ) -> tuple[gl.tensor, gl.tensor, Sight]:
     """Each row's new token and its query head, and what it sees. `LAYOUT` is that of a tile with these rows."""
-    row = gl.arange(0, T.rows, gl.SliceLayout(1, LAYOUT))
+    row = first + gl.arange(0, T.rows, gl.SliceLayout(1, LAYOUT))
     if LISTED:
         new, head, sight = pieces.listed_rows(rule, inputs, piece, first_head, row, V, T)
     elif LONG:

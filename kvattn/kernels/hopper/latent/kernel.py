@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from kvattn.kernels.hopper.latent import rows
 from kvattn.kernels.hopper.latent.adder import add
 from kvattn.kernels.hopper.latent.channels import TAIL, make_channels
 from kvattn.kernels.hopper.latent.gatherer import gather
@@ -34,7 +35,7 @@ NO_MAPS: Maps = None, None
 
 def map_cache(cache: Cache, v: Variant, tile: Tile) -> Maps:
     """A layer's cache as TMA reads it, if that can. It can be kept from call to call."""
-    if v.fp8 or v.ds_mla or v.page_size % 16 or not v.knobs[5]:
+    if v.ds_mla or rows.widens.fn(v, tile) or v.page_size % 16:
         return NO_MAPS
     box = box_rows.fn(v, tile)
     main = map_pages(cache.v.data, v, box, v.value_dim // 2)
@@ -88,13 +89,14 @@ def _hopper_latent(
     fence_async_shared()
     maps = () if main_map is None else (main_map,) if tail_map is None else (main_map, tail_map)
     LISTED: gl.constexpr = lists is not None
+    BOXED: gl.constexpr = main_map is not None
     gl.warp_specialize(
         [
             (gather, (channels, maps, schedule, inputs, lists, chains, V, T, LONG)),
-            (score, (channels, schedule, inputs, V, T, LONG, LISTED)),
+            (score, (channels, schedule, inputs, V, T, LONG, LISTED, BOXED)),
             (add, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T, LONG, LISTED)),
             (add, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T, LONG, LISTED)),
         ],
         [4, 4, 4],
-        [80, 160, 160] if T.rows == 64 else [104, 104, 104],
+        [80, 160, 160] if rows.widens(V, T) else [104, 160, 160] if T.rows == 64 else [168, 136, 136] if T.rows == 16 else [144, 160, 160],
     )

@@ -40,17 +40,7 @@ def load(
     rows: Pages, page: tl.tensor, row: tl.tensor, head: tl.tensor, present: tl.tensor, V: tl.constexpr
 ) -> tuple[Heads, Heads]:
     starts = slot_starts(rows, page, row, head)
-    k, v = _load_keys(starts, present, V, rows.aligned), _load_values(starts, present, V, rows.aligned)
-    if V.knobs[1] == 1:
-        ks, vs = tl.split(load_rows((starts + V.compact.steps_at).to(tl.pointer_type(tl.float32)), present, 2, 2))
-        k, v = Heads(k.codes, ks), Heads(v.codes, vs)
-    elif V.knobs[1] == 2:
-        both = tl.load((starts + V.compact.steps_at).to(tl.pointer_type(tl.int64)), present, other=0)
-        k, v = Heads(k.codes, both.to(tl.int32).to(tl.float32, bitcast=True)), Heads(v.codes, (both >> 32).to(tl.int32).to(tl.float32, bitcast=True))
-    elif V.knobs[1] == 3:
-        ks = (tl.arange(0, page.shape[0]) + head).to(tl.float32)
-        k, v = Heads(k.codes, ks), Heads(v.codes, ks)
-    return k, v
+    return _load_keys(starts, present, V, rows.aligned), _load_values(starts, present, V, rows.aligned)
 
 
 @triton.jit

@@ -22,8 +22,12 @@ def restore(x: tl.tensor) -> tl.tensor:
 def gains(channels: tl.tensor) -> tl.tensor:
     """As a row, for all of a head's channels."""
     SIZE: tl.constexpr = channels.shape[0]
-    channel = channels.to(tl.uint32)[None, :]
-    return tl.where(channel * channel * _SEED >> 31 != 0, -(SIZE**-0.5), SIZE**-0.5)
+    return tl.where(flips(channels[None, :]), -(SIZE**-0.5), SIZE**-0.5)
+
+
+@triton.jit
+def flips(channel: tl.tensor) -> tl.tensor:
+    return channel.to(tl.uint32) * channel.to(tl.uint32) * _SEED >> 31 != 0
 
 
 @triton.jit

@@ -10,13 +10,9 @@ from kvattn.kernels.tiles.formats import planes
 @triton.jit
 def load_keys(starts: tl.tensor, present: tl.tensor, V: tl.constexpr) -> tl.tuple:
     PLANE: tl.constexpr = V.head_dim // 4
-    if V.knobs[0]:
-        whole = load_rows(starts, present, 3 * PLANE, 4 * PLANE).reshape(starts.shape[0], 4, PLANE)
-        a, b, c, _ = planes.split(whole.permute(0, 2, 1).reshape(starts.shape[0], 4 * PLANE), 4)
-    else:
-        a = load_rows(starts, present, PLANE, PLANE)
-        b = load_rows(starts + PLANE, present, PLANE, PLANE)
-        c = load_rows(starts + 2 * PLANE, present, PLANE, PLANE)
+    a = load_rows(starts, present, PLANE, PLANE)
+    b = load_rows(starts + PLANE, present, PLANE, PLANE)
+    c = load_rows(starts + 2 * PLANE, present, PLANE, PLANE)
     return unpack_keys(a, b, c, V)
 
 
