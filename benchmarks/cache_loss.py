@@ -34,12 +34,14 @@ def as_stored(format: str, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tens
 
 def compare(name: str, args: argparse.Namespace) -> list[Outcome]:
     tokenizer = checkpoint.load_tokenizer(name)
-    tokenized = texts.tokenize(tokenizer, args.text, args.tokens)
-    trials = {text: list(texts.trials(tokenizer, ids, args.last, args.depths)) for text, ids in tokenized.items()}
     model = checkpoint.load_model(name, torch.float32, torch.device(args.device))
+    tokens = min(args.tokens, model.config.max_position_embeddings)
+    tokenized = texts.tokenize(tokenizer, args.text, tokens)
+    trials = {text: list(texts.trials(tokenizer, ids, args.last, args.depths)) for text, ids in tokenized.items()}
     compared = [Setting(format, None) for format in FORMATS]
     with mock.patch.dict(settings.FORMATS, {INT4: {}}), mock.patch.object(decoder, "as_stored", as_stored):
-        outcomes = measure.measure(runner := decoder.Decoder(model, compared), compared, trials, args.tokens)
+        outcomes = measure.measure(runner := decoder.Decoder(model, compared), compared, trials, tokens)
+    print(f"{name}, last {args.last} of {tokens} tokens")
     channels = runner.layers[0].head_dim + runner.layers[0].value_dim
     outcomes[-1].gain = 2 * channels / (channels / 2 + 8)  # a float32 scale for the key, and one for the value
     return outcomes
@@ -62,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--text", nargs="+", default=list(texts.BUILT_IN))
-    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--tokens", type=int, default=8192, help="or a model's context, if that is less")
     parser.add_argument("--last", type=int, default=128)
     parser.add_argument("--depths", type=int, default=8)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -74,7 +76,7 @@ def main() -> None:
             results[name] = compare(name, args)
         except (ValueError, OSError) as error:
             raise SystemExit(f"error: {' '.join(str(error).split())}") from None
-        print(f"{name}, last {args.last} of {args.tokens} tokens\n\n{report.table(results[name])}\n", flush=True)
+        print(f"\n{report.table(results[name])}\n", flush=True)
         plot(results, args.out / "cache_loss.png")
 
 

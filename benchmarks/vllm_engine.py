@@ -1,4 +1,4 @@
-"""Time vLLM end to end on kvattn and on FlashAttention-3, with a Llama-3-8B-shaped model of random weights."""
+"""Time vLLM end to end on kvattn and on its own backend, with random weights."""
 
 import argparse
 import contextlib
@@ -18,9 +18,38 @@ import torch
 
 from benchmarks import report
 
-MODEL, VOCABULARY, CONTEXT = "LlamaForCausalLM", 32_000, 73_728
-LAYER_BYTES, KEY_AND_VALUE_BYTES = 2 * 218_112_000, 2 * 2 * 8 * 128
+VOCABULARY, CONTEXT = 32_000, 73_728
 OTHER_BYTES = 6 << 30  # of an engine: embeddings, activations, graphs and its CUDA context
+
+
+class Model(NamedTuple):
+    kind: str
+    architecture: str
+    shape: dict[str, Any]  # where it differs from that kind's defaults
+    layer_bytes: int
+    token_bytes: int  # in each layer's cache
+    peer: str
+
+
+MODELS = {
+    "llama": Model(
+        "llama", "LlamaForCausalLM", {"intermediate_size": 14336, "num_key_value_heads": 8}, 436_224_000, 4096, "fa3"
+    ),
+    # What one of eight GPUs holds of DeepSeek V3's dense layers.
+    "deepseek": Model(
+        "deepseek_v3",
+        "DeepseekV3ForCausalLM",
+        {
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "intermediate_size": 2304,
+            "first_k_dense_replace": 1000,
+        },
+        173_000_000,
+        1152,
+        "default",
+    ),
+}
 
 
 class Load(NamedTuple):
@@ -45,6 +74,7 @@ LOADS = {
     "step": Load("one decode step of 6 x 64k", 1, 6, 0, 65536, 256, one_step=True),
 }
 BACKENDS: dict[str, dict[str, Any]] = {
+    "default": {},
     "fa3": {"attention_backend": "FLASH_ATTN"},
     "kvattn": {"attention_backend": "CUSTOM"},
     "kvattn-unshared": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"share_prefixes": False}}},
@@ -55,39 +85,37 @@ BACKENDS: dict[str, dict[str, Any]] = {
 _llm: Any = None  # each engine has a process to itself
 
 
-def _import_vllm() -> None:
+def _import_vllm(name: str) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     from vllm import LLM, ModelRegistry  # noqa: F401
 
     # vLLM would start another interpreter to inspect a model class that it has not imported.
-    ModelRegistry.register_model(MODEL, ModelRegistry.models[MODEL].load_model_cls())
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
-def _start(layers: int, options: dict[str, Any]) -> None:
+def _start(model: Model, layers: int, options: dict[str, Any]) -> None:
     global _llm
-    from transformers import LlamaConfig
+    from transformers import AutoConfig
     from vllm import LLM
 
-    config = LlamaConfig(
-        architectures=[MODEL],
-        vocab_size=VOCABULARY,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_key_value_heads=8,
-        max_position_embeddings=CONTEXT,
-    )
+    sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": CONTEXT}
+    config = AutoConfig.for_model(model.kind, architectures=[model.architecture], **sizes, **model.shape)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         _llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+    tokens = (
+        _llm.llm_engine.vllm_config.cache_config.num_gpu_blocks * _llm.llm_engine.vllm_config.cache_config.block_size
+    )
+    print(f"{options.get('kv_cache_dtype', 'bfloat16')} cache: room for {tokens:,} tokens", flush=True)
 
 
-def engine_options(loads: list[Load], layers: int, compiled: bool, summaries: bool) -> dict[str, Any]:
+def engine_options(model: Model, loads: list[Load], layers: int, compiled: bool, summaries: bool) -> dict[str, Any]:
     """What every backend's engine is given. A cache of fixed size lets several engines share the card."""
     tokens = max(CONTEXT, *(load.groups * load.shared + load.requests * (load.own + load.new + 16) for load in loads))
     return {
         "dtype": "bfloat16",
         "max_num_seqs": max(load.requests for load in loads),
-        "kv_cache_memory_bytes": int((1.12 if summaries else 1.01) * tokens * layers * KEY_AND_VALUE_BYTES),
+        "kv_cache_memory_bytes": int((1.12 if summaries else 1.01) * tokens * layers * model.token_bytes),
         "gpu_memory_utilization": 0.1,
         "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
         **({} if compiled else {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}),
@@ -144,17 +172,19 @@ def _take_turns(
 
 
 def measure(
-    loads: dict[str, Load], backends: dict[str, dict[str, Any]], layers: int, rounds: int, at_once: int
+    model: Model, loads: dict[str, Load], backends: dict[str, dict[str, Any]], layers: int, rounds: int, at_once: int
 ) -> Iterator[tuple[str, str, float]]:
     """Each timing, as (load, backend, seconds). Each backend's engine starts once, and `at_once` are up together."""
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         waiting = [(backend, stack.enter_context(ProcessPoolExecutor(1, spawn))) for backend in backends]
-        for imported in [engine.submit(_import_vllm) for _, engine in waiting]:
+        for imported in [engine.submit(_import_vllm, model.architecture) for _, engine in waiting]:
             imported.result()
         for first in range(0, len(waiting), at_once):
             engines = dict(waiting[first : first + at_once])
-            for started in [engine.submit(_start, layers, backends[backend]) for backend, engine in engines.items()]:
+            for started in [
+                engine.submit(_start, model, layers, backends[backend]) for backend, engine in engines.items()
+            ]:
                 started.result()
             for index, (name, load) in enumerate(loads.items()):
                 for backend, seconds in _take_turns(engines, load, rounds, seed=index * (rounds + 2)):
@@ -177,8 +207,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_engine", description=__doc__)
     whole = [name for name, load in LOADS.items() if not load.one_step]
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=whole, help="default: all but step")
+    parser.add_argument("--model", choices=MODELS, default="llama", help="whose shape it has (default: Llama-3-8B's)")
     parser.add_argument(
-        "--backends", nargs="+", choices=BACKENDS, default=["fa3", "kvattn"], help="default: fa3 kvattn"
+        "--backends", nargs="+", choices=BACKENDS, help="default: vLLM's own for that model, and kvattn"
     )
     parser.add_argument("--layers", type=int, default=32, help="fewer, for a quick look or a card under 80 GB")
     parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each load but step")
@@ -190,15 +221,18 @@ def main() -> None:
     if not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None:
         sys.exit("error: this benchmark needs a CUDA GPU, and vLLM with kvattn installed beside it")
 
-    loads = {name: LOADS[name] for name in args.loads}
-    common = engine_options(list(loads.values()), args.layers, args.compiled, "kvattn-summary" in args.backends)
-    backends = {name: common | BACKENDS[name] for name in args.backends}
-    each = common["kv_cache_memory_bytes"] + args.layers * LAYER_BYTES + OTHER_BYTES
+    model, loads = MODELS[args.model], {name: LOADS[name] for name in args.loads}
+    names = args.backends or [model.peer, "kvattn"]
+    common = engine_options(model, list(loads.values()), args.layers, args.compiled, "kvattn-summary" in names)
+    backends = {name: common | BACKENDS[name] for name in names}
+    each = common["kv_cache_memory_bytes"] + args.layers * model.layer_bytes + OTHER_BYTES
     at_once = max(torch.cuda.get_device_properties(0).total_memory // each, 1)
-    setting = f"{report.setting()}; {args.layers} layers; engines up at once: {min(at_once, len(backends))}"
+    setting = (
+        f"{report.setting()}; {args.model}, {args.layers} layers; engines up at once: {min(at_once, len(backends))}"
+    )
     times: dict[str, dict[str, list[float]]] = {load: {backend: [] for backend in backends} for load in loads}
     args.out.mkdir(parents=True, exist_ok=True)
-    for load, backend, seconds in measure(loads, backends, args.layers, args.rounds, at_once):
+    for load, backend, seconds in measure(model, loads, backends, args.layers, args.rounds, at_once):
         times[load][backend].append(seconds)
         (args.out / "vllm.md").write_text(f"{setting}\n\n{table(times)}\n")  # so that a run cut short leaves its part
     print(f"{setting}\n\n{table(times)}")

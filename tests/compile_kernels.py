@@ -24,6 +24,8 @@ TARGETS = {
 KERNELS = {"_deal", "_claim", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
 KERNELS |= {"_write_latent", "_attend_picked", "_merge_picked", *launch_ops.KERNELS}
 
+HOPPER_KERNELS = {"_hopper_prefill", "_hopper_decode", "_hopper_latent"}
+
 
 def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, spans=False, **options):
     backend = AttentionBackend(
@@ -55,9 +57,11 @@ def serve_summaries(spec, page_size, **options):
         backend.summary_decode(0, q, plan, selected=[[[0]]], **options)
 
 
-def serve_compact(llama, per_head, both):
+def serve_compact(llama, per_head, hopper):
     serve(replace(llama, kv_format="k6v4"), (1, 100))
-    if both:
+    if hopper:
+        serve(replace(llama, kv_format="k6v4"), (1, 100), provider="hopper")
+        serve(AttentionSpec(8, 2, 256, torch.float16, kv_format="int8"), (100,), provider="hopper")
         options = {"kv_format": "int8", "soft_cap": 30.0, "rotary": Rotary(1e4, 128, dim=20)}
         serve(AttentionSpec(8, 2, 80, torch.float16, **options), (1, 100), page_size=5, alibi_slopes=per_head)
     sparse = AttentionSpec(8, 1, 64, torch.bfloat16, kv_format="k6v4", summary=SummaryDecode(512))
@@ -72,6 +76,11 @@ def serve_latent(hopper):
     serve(replace(spec, kv_format="fp8_ds_mla"), (1,), picked=torch.full((1, 2048), -1))
     if hopper:
         serve(replace(spec, head_dim=512, kv_dtype=torch.float8_e4m3fn), (1,))
+        serve(replace(spec, num_q_heads=128), (100,), tree=True, provider="hopper")
+        serve(replace(spec, kv_dtype=torch.float8_e4m3fn), (1,), provider="hopper")
+        for heads in (16, 128):
+            rows = replace(spec, num_q_heads=heads, kv_format="fp8_ds_mla")
+            serve(rows, (1,), picked=torch.full((1, 2048), -1), provider="hopper")
 
 
 def merging_each_kind_once():
@@ -132,7 +141,7 @@ def compile_for(target, public=False):
         serve_summaries(AttentionSpec(32, 8, 128, torch.bfloat16, summary=SummaryDecode(4096)), 16)
         options = {"kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0, "summary": SummaryDecode(512, block_size=50)}
         serve_summaries(AttentionSpec(8, 1, 200, torch.float16, **options), 100, sinks=per_head)
-        serve_compact(llama, per_head, both=target == "sm_90")
+        serve_compact(llama, per_head, hopper=target == "sm_90")
         serve_latent(hopper=target == "sm_90")
         launch_ops.launch_ops("cpu")
         states.merge_states(card, torch.zeros(2, 1, 1, 8), torch.zeros(2, 1, 1))
@@ -154,7 +163,7 @@ def compile_for(target, public=False):
                 provider="hopper",
                 **extras,
             )
-    assert names == KERNELS | ({"_hopper_prefill"} if target == "sm_90" else set()), names
+    assert names == KERNELS | (HOPPER_KERNELS if target == "sm_90" else set()), names
     return names
 
 

@@ -29,6 +29,9 @@ LAYERS = {  # spec, page size, options of the call
     "k6v4": (make_spec((8, 2), 128, kv_format="k6v4"), 16, ()),
     "latent": (make_spec((16, 1), 576, **LATENT), 64, ("sinks", "picked")),
     "fp8_ds_mla": (make_spec((128, 1), 576, kv_format="fp8_ds_mla", **LATENT), 64, ("picked",)),
+    "few-fp8_ds_mla": (make_spec((16, 1), 576, kv_format="fp8_ds_mla", **LATENT), 64, ("picked",)),
+    "latent-fp8": (make_spec((16, 1), 576, kv_dtype=E4M3, window=200, **LATENT), 16, ("picked",)),
+    "int8": (make_spec((8, 2), 64, kv_format="int8", window=45), 48, ()),
     "sparse-odd": (
         make_spec((3, 1), 24, kv_dtype=E4M3, summary=SummaryDecode(99, block_size=5, dense_below=0)),
         10,

@@ -56,6 +56,12 @@ def random_layer(seed):
     }
     if seed % 4 == 3:
         options |= {"latent": True, "scale": dim**-0.5, "value_dim": dim - draw.choice([0, 8, 24])}
+    if seed % 8 == 7 and GPU:  # as the Gluon kernel takes them
+        width, heads = draw.choice([256, 512]), (draw.choice([1, 12, 16, 32, 40, 128]), 1)
+        options |= {"dim": width + draw.choice([0, 64]), "value_dim": width, "heads": heads, "scale": width**-0.5}
+        options |= {"dtype": draw.choice([BF16, FP16]), "rotary": options["rotary"] and Rotary(1e4, 1 << 16, dim=64)}
+    if seed % 8 == 6 and GPU:
+        options["kv_format"] = draw.choice(["int8", "k6v4"])
     return options, switches, page_size
 
 

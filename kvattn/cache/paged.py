@@ -256,7 +256,12 @@ def allocate(
 
     def layer() -> Layer:
         k_scale = scale()
-        return Layer.made_for(spec, [pages(width) for width in spec._format.widths], k_scale=k_scale, v_scale=k_scale if spec.latent else scale())
+        return Layer.made_for(
+            spec,
+            [pages(width) for width in spec._format.widths],
+            k_scale=k_scale,
+            v_scale=k_scale if spec.latent else scale(),
+        )
 
     return holding(spec, [layer() for _ in range(num_layers)])
 

@@ -103,7 +103,10 @@ def _fill(result: Result, begin: tl.tensor, end: tl.tensor, V: tl.constexpr, FAI
     """Make the tokens from `begin` to `end` empty, or NaN, between all the programs."""
     await_inputs(V.overlap)
     begin, end = tl.cast(begin, tl.int64) * V.q_heads, tl.cast(end, tl.int64) * V.q_heads
-    program, programs = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.num_programs(0) * tl.num_programs(2)
+    program, programs = (
+        tl.program_id(0) * tl.num_programs(2) + tl.program_id(2),
+        tl.num_programs(0) * tl.num_programs(2),
+    )
     for first in range(begin + program * _FILL_ROWS, end, programs * _FILL_ROWS):
         row = first + tl.arange(0, _FILL_ROWS).to(tl.int64)
         fill_rows(result, row, row < end, FAILED, V)

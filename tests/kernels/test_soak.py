@@ -11,6 +11,7 @@ from tests.support.harness import DEVICE, E4M3, assert_same_bits, make_spec, ran
 
 pytestmark = pytest.mark.gpu
 STEPS, TOKENS = 3000, 2048
+LATENT = {"value_dim": 512, "latent": True, "scale": 0.04}
 # Requests, and their new tokens: decodes, drafts, and steps with small and large prompts in them.
 KINDS = [
     (3, (1,)),
@@ -25,8 +26,14 @@ KINDS = [
 
 @pytest.mark.parametrize(
     "spec",
-    [make_spec((32, 8), 128, rotary=Rotary(1e4, 1 << 16)), make_spec((12, 1), 128, kv_dtype=E4M3)],
-    ids=["bf16", "fp8"],
+    [
+        make_spec((32, 8), 128, rotary=Rotary(1e4, 1 << 16)),
+        make_spec((12, 1), 128, kv_dtype=E4M3),
+        make_spec((32, 8), 128, kv_format="k6v4"),
+        make_spec((128, 1), 576, **LATENT),
+        make_spec((16, 1), 576, kv_dtype=E4M3, **LATENT),
+    ],
+    ids=["bf16", "fp8", "k6v4", "latent", "latent fp8"],
 )
 def test_thousands_of_steps_back_to_back_each_give_their_first_bits(spec):
     draw, steps = random.Random(0), []
@@ -40,7 +47,7 @@ def test_thousands_of_steps_back_to_back_each_give_their_first_bits(spec):
 
         def run(plan, batch=batch):
             """Two layers' worth. The first stores other values, so a read that comes too soon changes the result."""
-            backend.forward(0, batch.q, batch.v, batch.k, plan, cache=batch.cache)
+            backend.forward(0, batch.q, -batch.k, None if spec.latent else -batch.v, plan, cache=batch.cache)
             return backend.forward(0, batch.q, batch.k, batch.v, plan, cache=batch.cache)
 
         first = run(backend.plan(metadata, out=static))

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -43,7 +42,14 @@ FEATURES = {
     "fp8 cache, with a soft cap": {"kv_dtype": E4M3, "soft_cap": 2.0},
     "Compact cache, `int8`": {"kv_format": "int8"},
     "Compact cache, `k6v4`": {"kv_format": "k6v4"},
-    "Latent keys": {"heads": (4, 1), "dim": 80, "value_dim": 64, "latent": True, "scale": 0.1},
+    "Latent keys of 576, 512, 320 or 256 channels": {
+        "heads": (4, 1),
+        "dim": 320,
+        "value_dim": 256,
+        "latent": True,
+        "scale": 0.1,
+    },
+    "Latent keys of any other size": {"heads": (4, 1), "dim": 80, "value_dim": 64, "latent": True, "scale": 0.1},
     "Any group size": {"heads": (7, 1)},
     "Head size 64, 128 or 256": {"dim": 256},
     "Any other multiple of 16 from 48 to 256": {"dim": 80},
@@ -94,11 +100,13 @@ def prefills(monkeypatch):
         monkeypatch.setattr("kvattn.providers.choose.triton_obstacle", lambda *_, **__: None)
         monkeypatch.setattr(launch, "_COMPILED", {})
         monkeypatch.setattr(launch, "_compile", lambda kernel, *_: kernel.fn.__name__)
-        stand_in = SimpleNamespace()  # Gluon cannot be imported beside the interpreter
-        stand_in.prefill = lambda *_: launched.append("_hopper_prefill")
-        stand_in.CacheMaps = SimpleNamespace(of=lambda *_: ())
-        monkeypatch.setattr("kvattn.providers.gpu.hopper._kernel", lambda: stand_in)
-    return lambda: [name for name in launched if name.endswith("prefill")]
+        stand_in = Mock(prefill=lambda *_: launched.append("_hopper_prefill"))  # Gluon cannot be beside the interpreter
+        monkeypatch.setattr("kvattn.providers.gpu.hopper._kernel", lambda _: stand_in)
+    return lambda: [
+        name
+        for name in (each.replace("hopper_latent", "hopper_prefill") for each in launched)
+        if name.endswith("prefill")
+    ]
 
 
 def serve(provider, page_size=16, skip=0, call=None, **options):

@@ -35,9 +35,9 @@ def stagers(V: gl.constexpr) -> int:
 
 
 @gluon.constexpr_function
-def holds_rotation(V: gl.constexpr, T: gl.constexpr) -> bool:
+def holds_rotation(V: gl.constexpr) -> bool:
     """Whether shared memory has room for a format's rotation as a matrix."""
-    return V.rotated and V.head_dim == V.value_dim <= 128 and T.keys <= 64 and not V.knobs[2]
+    return V.rotated and V.head_dim == V.value_dim <= 128
 
 
 @gluon.constexpr_function
@@ -57,18 +57,19 @@ def make_channels(maps: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> Channels:
     DTYPE: gl.constexpr = gl.float16 if V.widens else maps[0].dtype
     # A weight times a step needs bfloat16's range, or else a lift, which costs instructions.
     VALUE_DTYPE: gl.constexpr = gl.bfloat16 if V.compact is not None and V.bf16 else DTYPE
-    SLOTS: gl.constexpr = 2
     SLAB: gl.constexpr = slab_width(V)
     SLABS: gl.constexpr = slabs(V)
     q = make_ring(gl.allocate_shared_memory(DTYPE, [2 * SLABS, ROWS, SLAB], _Q_LAYOUT), 1, 2)
-    k = make_ring(gl.allocate_shared_memory(DTYPE, [SLOTS * SLABS, 1, 1, T.keys, SLAB], tile_layout(SLAB, 16)), SLOTS, 2)
-    v = make_ring(gl.allocate_shared_memory(VALUE_DTYPE, [2, 1, 1, T.keys, V.value_width], tile_layout(V.value_width, 16)), 2, 2)
+    k = make_ring(gl.allocate_shared_memory(DTYPE, [2 * SLABS, 1, 1, T.keys, SLAB], tile_layout(SLAB, 16)), 2, 2)
+    v = make_ring(
+        gl.allocate_shared_memory(VALUE_DTYPE, [2, 1, 1, T.keys, V.value_width], tile_layout(V.value_width, 16)), 2, 2
+    )
     landed_k, landed_v, landed_steps, steps = k, v, k, k.tiles
     if V.widens:
-        landed_k, landed_v = _make_landing(maps[0], SLABS, V, T), _make_landing(maps[1], 1, V, T)
+        landed_k, landed_v = _make_landing(maps[0], SLABS, T), _make_landing(maps[1], 1, T)
     if V.compact is not None:
-        landed_steps, steps = _make_landing(maps[2], 1, V, T), gl.allocate_shared_memory(gl.float32, [8, T.keys], FLAT)
-    SIZE: gl.constexpr = V.head_dim if holds_rotation(V, T) else 8
+        landed_steps, steps = _make_landing(maps[2], 1, T), gl.allocate_shared_memory(gl.float32, [8, T.keys], FLAT)
+    SIZE: gl.constexpr = V.head_dim if holds_rotation(V) else 8
     rotation = gl.allocate_shared_memory(gl.float16, [SIZE, SIZE], tile_layout(SIZE, 16, 2))
     hungry = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(hungry, count=1)
@@ -76,10 +77,9 @@ def make_channels(maps: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> Channels:
 
 
 @gluon.jit
-def _make_landing(tensor_map: tma.tensor_descriptor, SLABS: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> Ring:
-    SLOTS: gl.constexpr = V.knobs[1] or 1
-    SHAPE: gl.constexpr = [SLOTS * SLABS, 1, 1, T.keys, tensor_map.block_shape[3]]
-    return make_ring(gl.allocate_shared_memory(tensor_map.dtype, SHAPE, tensor_map.layout), SLOTS, 1)
+def _make_landing(tensor_map: tma.tensor_descriptor, SLABS: gl.constexpr, T: gl.constexpr) -> Ring:
+    SHAPE: gl.constexpr = [SLABS, 1, 1, T.keys, tensor_map.block_shape[3]]
+    return make_ring(gl.allocate_shared_memory(tensor_map.dtype, SHAPE, tensor_map.layout), 1, 1)
 
 
 @gluon.jit

@@ -18,6 +18,7 @@ from kvattn.kernels.hopper.registers import (
     max_in_thread,
     operand,
     pack,
+    pair_up,
     rescale,
     rough_tanh,
     sum_in_thread,
@@ -57,7 +58,11 @@ def consume(
     SLAB: gl.constexpr = slab_width(V)
     # Queries in registers spare shared memory a fifth of its reads, and make way early for the next piece's.
     # A soft cap needs those registers for a second copy of the scores.
-    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128 and (V.compact is None or T.keys <= 64) and not V.knobs[0]
+    HOLDS_Q: gl.constexpr = V.head_width <= (128 if V.soft_cap is None else 64) and V.value_width <= 128
+    # Of heads of 192, the registers hold two slabs in three.
+    HELD: gl.constexpr = (
+        1 if HOLDS_Q else 2 * (slabs(V) == 3 and V.value_width <= 128 and V.soft_cap is None and not V.widens)
+    )
     FITS_Q: gl.constexpr = inputs.q.data.dtype.element_ty != DTYPE or V.rotated
     VALUE_DTYPE: gl.constexpr = channels.v.tiles.dtype
     rule, scale = read_rule(schedule, V), inputs.scoring.scale
@@ -65,10 +70,9 @@ def consume(
         scale = gl.full([ROWS], 1, gl.float32, gl.SliceLayout(1, folded))
     unit = scores.unit(scale, inputs.scoring, V)
 
-    HELD: gl.constexpr = 1 if HOLDS_Q else V.knobs[6]
-    held = ()
+    held: gl.tuple = ()
     for _ in gl.static_range(HELD):
-        held = held + (pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout)),)  # type: ignore[assignment]
+        held = held + (pack(gl.full([ROWS, SLAB], 0, DTYPE, q_layout)),)
     no_scores = gl.full([ROWS, T.keys], 0, gl.float32, score_layout)
     weights = operand(no_scores, VALUE_DTYPE, value_layout)
     values = gl.full([ROWS, V.value_width], 0, gl.float32, value_layout)
@@ -96,18 +100,18 @@ def consume(
             if HOLDS_Q:
                 queries = tile_of(channels.q, turn, HALF).load(q_layout)
                 if FITS_Q:
-                    queries, size = units.take_queries(channels, queries, turn, V, T)
+                    queries, size = units.take_queries(channels, queries, turn, V)
                 held = (pack(queries),)
                 barrier()
                 release(channels.q, turn)
             else:
                 if FITS_Q:
-                    size = units.fit_in_place(channels, turn, q_layout, HALF, V, T)
+                    size = units.fit_in_place(channels, turn, q_layout, HALF, V)
                 fence_async_shared()
                 barrier()
                 held = ()
                 for slab in gl.static_range(HELD):
-                    held = held + (pack(tile_of(channels.q, turn, HALF * slabs(V) + slab).load(q_layout)),)  # type: ignore[assignment]
+                    held = held + (pack(tile_of(channels.q, turn, HALF * slabs(V) + slab).load(q_layout)),)
             if FITS_Q:
                 scale *= gl.convert_layout(size, offset.type.layout, assert_trivial=True)
             if V.widens:
@@ -130,8 +134,6 @@ def consume(
         v = tile_of(channels.v, n).reshape([T.keys, V.value_width])
         pending_values = warpgroup_mma(weights, v, values, use_acc=adding, is_async=True)
 
-        if V.compact is not None:  # before the wait, since the products keep shared memory busy
-            steps = _load_steps(channels, n, compact.KEYS, score_layout)
         logits = warpgroup_mma_wait(1, deps=(pending_scores,))
         release(channels.k, n)
         if not HOLDS_Q:
@@ -139,13 +141,12 @@ def consume(
         edge = key + T.keys > outer
         if V.windowed:
             edge |= key < inner
-        if V.compact is not None and not V.knobs[3]:
-            logits *= steps
-        if V.compact is not None and V.knobs[4] == 0:
-            steps = _load_steps(channels, n, compact.VALUES, score_layout)
+        if V.compact is not None:
+            logits *= _load_steps(channels, n, compact.KEYS, score_layout)
         logits = _score(logits, scale, rule, inputs, result, piece, kv_head, key, edge, HALF, V, T)
         tops = logits
         if V.compact is not None and not V.bf16:
+            steps = _load_steps(channels, n, compact.VALUES, score_layout)
             tops = compact.lift(logits, by_row(unit, score_layout), steps)
         slope, base, fade, offset = softmax.advance(gl.max(max_in_thread(tops, folded), 1), unit, offset, SLACK)
         # ptxas would hoist the wait below above the search for maxima, and so undo the overlap. Waiting
@@ -155,15 +156,17 @@ def consume(
         release(channels.v, n)
 
         if ending:
-            values = units.take_sums(channels, values, turn, V, T)
+            values = units.take_sums(channels, values, turn, V)
             state = State(values, ended_offset, gl.sum(totals, 1))
-            store(result, parts, state, _gain(inputs.cache, ended_head, compact.VALUES, V), ended, ended_head, HALF, V, T)
+            store(
+                result, parts, state, _gain(inputs.cache, ended_head, compact.VALUES, V), ended, ended_head, HALF, V, T
+            )
             totals = gl.zeros_like(totals)
         # The exponentials set the pace here, so rounding and rescaling go on between them for nothing.
         exact = gl.exp2(logits * by_row(slope, score_layout) - by_row(base, score_layout))
         totals = totals * fade[:, None] + sum_in_thread(exact, folded)
-        if V.compact is not None and not V.knobs[3] and V.knobs[4] < 2:
-            exact *= _load_steps(channels, n, compact.VALUES, score_layout) if V.knobs[4] else steps
+        if V.compact is not None:
+            exact *= _load_steps(channels, n, compact.VALUES, score_layout)
         weights = operand(exact, VALUE_DTYPE, value_layout)
         values = rescale(values, by_row(fade, value_layout))
         adding = not ending
@@ -182,7 +185,9 @@ def _gain(cache: Cache, kv_head: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr)
 
 @gluon.jit
 def _load_steps(channels: Channels, n: gl.tensor, SIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return steps_of(channels, n, SIDE).load(gl.SliceLayout(0, LAYOUT))[None, :]
+    """As a row. The stagers left each thread's side by side, in fours."""
+    runs: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])
+    return gl.convert_layout(pair_up(steps_of(channels, n, SIDE).load(gl.SliceLayout(0, runs))[None, :]), LAYOUT, True)
 
 
 @gluon.jit

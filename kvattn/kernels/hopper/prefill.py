@@ -77,7 +77,7 @@ def _hopper_prefill(
         return
     maps = (k_map, v_map) if step_map is None else (k_map, v_map, step_map)
     channels = make_channels(maps, V, T)
-    if holds_rotation(V, T):
+    if holds_rotation(V):
         fill_rotation(channels.rotation)
     fence_async_shared()
     gl.warp_specialize(

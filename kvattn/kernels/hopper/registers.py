@@ -73,7 +73,9 @@ def butterflies(x: gl.tensor, FIRST_LANE_BIT: gl.constexpr) -> gl.tensor:
     layout: gl.constexpr = x.type.layout
     for stage in gl.static_range(8):
         if stage == FIRST_LANE_BIT or stage == FIRST_LANE_BIT + 1:
-            partner = gl.inline_asm_elementwise(_exchange(1 << stage - FIRST_LANE_BIT), "=f,f", [x], gl.float32, True, 1)
+            partner = gl.inline_asm_elementwise(
+                _exchange(1 << stage - FIRST_LANE_BIT), "=f,f", [x], gl.float32, True, 1
+            )
             column = gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
             x = gl.fma(x, gl.where(column >> stage & 1 != 0, -1.0, 1.0).broadcast_to(ROWS, SIZE), partner)
         elif 1 << stage < SIZE:

@@ -16,7 +16,9 @@ from kvattn.kernels.tiles.formats import hadamard
 
 
 @gluon.jit
-def fit_queries(q: gl.tensor, turn: gl.tensor, V: gl.constexpr, FIRST_LANE_BIT: gl.constexpr = 1) -> tuple[gl.tensor, gl.tensor]:
+def fit_queries(
+    q: gl.tensor, turn: gl.tensor, V: gl.constexpr, FIRST_LANE_BIT: gl.constexpr = 1
+) -> tuple[gl.tensor, gl.tensor]:
     """`q` may be typed float16, whatever its bits are. Return the rows and their divisors."""
     if V.bf16:
         q = q.to(gl.bfloat16, bitcast=True)
@@ -39,11 +41,9 @@ def fill_rotation(matrix: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
-def take_queries(
-    channels: Channels, q: gl.tensor, turn: gl.tensor, V: gl.constexpr, T: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
+def take_queries(channels: Channels, q: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """`fit_queries`, for a consumer."""
-    if holds_rotation(V, T):
+    if holds_rotation(V):
         fitted, size = fp8.fit_queries(q.to(gl.bfloat16 if V.bf16 else gl.float16, bitcast=True))
         zeros = gl.full([ROWS, 64], 0, gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
         rotated = _multiply(fitted, channels.rotation.slice(0, 64, 1), zeros).to(gl.float16)
@@ -57,9 +57,9 @@ def take_queries(
 
 
 @gluon.jit
-def take_sums(channels: Channels, sums: gl.tensor, turn: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def take_sums(channels: Channels, sums: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """`unrotate`, for a consumer."""
-    if holds_rotation(V, T):
+    if holds_rotation(V):
         fitted, size = fp8.fit_queries(sums)
         sums = _multiply(fitted, channels.rotation.permute((1, 0)), sums) * (size * V.value_dim**-0.5)[:, None]
     else:
@@ -74,10 +74,12 @@ def _multiply(rows: gl.tensor, matrix: gl.shared_memory_descriptor, into: gl.ten
 
 
 @gluon.jit
-def fit_in_place(channels: Channels, turn: gl.tensor, LAYOUT: gl.constexpr, HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def fit_in_place(
+    channels: Channels, turn: gl.tensor, LAYOUT: gl.constexpr, HALF: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
     """The same, for queries that stay in shared memory. Those in several slabs are bfloat16, and are not rotated."""
     if slabs(V) == 1:
-        queries, size = take_queries(channels, tile_of(channels.q, turn, HALF).load(LAYOUT), turn, V, T)
+        queries, size = take_queries(channels, tile_of(channels.q, turn, HALF).load(LAYOUT), turn, V)
         tile_of(channels.q, turn, HALF).store(queries)
     else:
         size = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))

@@ -38,8 +38,9 @@ def pass_steps(
     acquire(channels.landed_steps, n)
     landed = tile_of(channels.landed_steps, n).reshape([T.keys, 4]).slice(0, 2, 1).load(layout)
     steps = gl.split(gl.where((key >= low) & (key < high), landed, 0.0))
-    for side in gl.static_range(2):
-        steps_of(channels, n, side).store(steps[side])
+    for side in gl.static_range(2):  # in the order that `pair_up` undoes
+        in_fours = steps[side].reshape([T.keys // 16, 2, 4, 2]).permute((0, 2, 1, 3))
+        steps_of(channels, n, side).store(in_fours.reshape([T.keys]))
     barrier()
     release(channels.landed_steps, n)
 
@@ -81,7 +82,7 @@ def _widen_codes(
     PLANES: gl.constexpr = compact.byte_planes(V, SIDE)
     PLANE: gl.constexpr = WIDTH * V.compact.bits[SIDE] // 8 // PLANES
     DOWN: gl.constexpr = min(T.keys // 32, stagers(V))
-    BYTES: gl.constexpr = min(16 * stagers(V) // DOWN * (V.knobs[7] or 1), PLANE)
+    BYTES: gl.constexpr = min(16 * stagers(V) // DOWN, PLANE)
     CHANNELS: gl.constexpr = WIDTH * BYTES // PLANE
     ROWS: gl.constexpr = 32 * DOWN
     BATCHES: gl.constexpr = PLANE // BYTES

@@ -15,7 +15,6 @@ from kvattn.kernels.indexer.views import Candidates, Seekers, Turn, read_seeker
 from kvattn.kernels.runtime.overlap import await_inputs
 from kvattn.kernels.runtime.views import Pointer
 from kvattn.kernels.summary.views import scatter
-from kvattn.kernels.tiles.softmax import NEVER
 
 _GUESSES = tl.constexpr(20)  # after these, the search bisects, which ends within 32 more
 
@@ -34,24 +33,6 @@ class Segments:
 
     size: int
     small: int
-    strips: int  # of a segment, end to end. Each has a warp, which lists it without waiting for the others.
-    step: int  # scores of each strip at a time
-    stages: int
-
-
-class _Strips(NamedTuple):
-    scores: tl.tensor  # where a segment's start
-    size: tl.tensor
-    length: tl.tensor  # of each strip
-
-
-class _Cut(NamedTuple):
-    """A score is in if it is at least `high`. So are the first `ties` of those that are `low`."""
-
-    low: tl.tensor
-    high: tl.tensor
-    ties: tl.tensor
-    before: tl.tensor  # for each strip, the scores of earlier ones that reach `high`
 
 
 @triton.jit
@@ -68,77 +49,39 @@ def _select_keys(this: Round, seekers: Seekers, turn: Turn, S: tl.constexpr, G: 
         start, size = segment * S.size, tl.minimum(length - segment * S.size, S.size)
         target = row * this.target.width + segment * count
         listed = out if last else this.target.positions + target
-        strips = _Strips(this.source.data + source + start, size, tl.cdiv(size, S.strips * S.step) * S.step)
-        cut = _Cut(NEVER, NEVER, 0, tl.minimum(tl.arange(0, S.strips) * strips.length, size))  # which keeps them all
         if size > count:
             if S.size == S.small or size <= S.small:
-                cut = _search(strips, count, S.small, S)
+                _list_best(this.source.data + source + start, size, count, listed, S.small, G)
             else:
-                cut = _search(strips, count, S.size, S)
-        _list(strips, cut, this, this.source.positions + source + start, start, listed, this.target.data + target, last, S, G)
-        for first in range(size, tl.where(last, count, 0), S.small):
-            tl.store(out + first + tl.arange(0, S.small), -1, first + tl.arange(0, S.small) < count)
+                _list_best(this.source.data + source + start, size, count, listed, S.size, G)
+            tl.debug_barrier()
+        # So far the list holds places in the segment. Fetching what is there costs less than carrying it along.
+        for first in range(0, count, S.small // 2):
+            entry = first + tl.arange(0, S.small // 2)
+            live = entry < tl.minimum(size, count)
+            place = start + tl.where(size > count, tl.load(listed + entry, live & (size > count), other=0), entry)
+            earlier = tl.load(this.source.positions + source + place, live & (this.number > 0), other=0)
+            score = tl.load(this.source.data + source + place, live & ~last, other=0.0)
+            position = tl.where(live, tl.where(this.number > 0, earlier, place), -1)
+            tl.store(listed + entry, position, live | (last & (entry < count)))
+            tl.store(this.target.data + target + entry, score, live & ~last)
 
 
 @triton.jit
-def _load(strips: _Strips, strip: tl.tensor, first: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The places and the scores of one step of each strip, or of several steps. -inf stands for none."""
-    place = strip * strips.length + first + tl.arange(0, S.step)
-    end = tl.where(first < strips.length, strips.size, 0)
-    scores = tl.load(strips.scores + place, place < tl.cdiv(end, 4) * 4)  # a row has room for whole vectors
-    return place, tl.where(place < end, scores, NEVER)
-
-
-@triton.jit
-def _search(strips: _Strips, count: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr) -> _Cut:
-    firsts = tl.arange(0, SIZE // (S.strips * S.step))[None, :, None] * S.step
-    _, scores = _load(strips, tl.arange(0, S.strips)[:, None, None], firsts, S)
-    least = tl.min(tl.min(tl.where(scores > NEVER, scores, float("inf")), 1))
-    low, high, ties = _find_cut(scores, strips.size, count, _rank(least), _rank(tl.max(tl.max(scores, 1))) + 1)
-    kept = tl.sum(_reaching(scores, high), 1)
-    return _Cut(low, high, ties, tl.cumsum(kept, 0) - kept)
-
-
-@triton.jit
-def _reaching(scores: tl.tensor, bar: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(scores >= bar, 1.0, 0.0), 1).to(tl.int32)  # floats add in an idle pipe
-
-
-@triton.jit
-def _list(
-    strips: _Strips,
-    cut: _Cut,
-    this: Round,
-    positions: tl.tensor,
-    start: tl.tensor,
-    listed: tl.tensor,
-    listed_scores: tl.tensor,
-    last: tl.tensor,
-    S: tl.constexpr,
-    G: tl.constexpr,
+def _list_best(
+    at: tl.tensor, size: tl.tensor, count: tl.tensor, listed: tl.tensor, SIZE: tl.constexpr, G: tl.constexpr
 ) -> None:
-    """In a loop, since an instruction that runs only once costs more to fetch than to run."""
-    strip = tl.arange(0, S.strips)[:, None]
-    done, ties = cut.before, tl.zeros_like(cut.before)
-    if cut.ties > 0:
-        for first in range(0, strips.length, S.step):
-            ties += tl.sum((_load(strips, strip, first, S)[1] == cut.low).to(tl.int32), 1)
-        earlier = tl.minimum(tl.cumsum(ties, 0) - ties, cut.ties)
-        done, ties = done + earlier, cut.ties - earlier
-    for first in tl.range(0, strips.length, S.step, num_stages=S.stages):
-        place, scores = _load(strips, strip, first, S)
-        earlier_round = (this.number > 0) & (place < tl.cdiv(strips.size, 4) * 4)
-        position = tl.where(this.number > 0, tl.load(positions + place, earlier_round), start + place)
-        kept = (scores >= cut.high) & (scores > NEVER)
-        if cut.ties > 0:
-            tied = (scores == cut.low).to(tl.int32)
-            kept |= (tied != 0) & (tl.cumsum(tied, 1) <= ties[:, None])
-            ties -= tl.sum(tied, 1)
-        entry = done[:, None] - 1 + tl.cumsum(kept.to(tl.int32), 1)
-        scatter(listed + entry, position, kept, G)
-        if not last:
-            scatter(listed_scores + entry, scores, kept, G)
-        done += tl.sum(kept.to(tl.int32), 1)
+    """Of `size` finite scores, list the places of the best `count`."""
+    place = tl.arange(0, SIZE)
+    scores = tl.load(at + place, place < tl.cdiv(size, 4) * 4, other=0.0)  # a row has room for whole vectors
+    least = tl.min(tl.where(place < size, scores, float("inf")))
+    scores = tl.where(place < size, scores, float("-inf"))
+    low, high, ties = _find_cut(scores, size, count, _rank(least), _rank(tl.max(scores)) + 1)
+    if ties > 0:
+        tied = scores == low
+        scores = tl.where(tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties), high, scores)
+    kept = scores >= high
+    scatter(listed - 1 + tl.cumsum(kept.to(tl.int32), 0), place, kept, G)
 
 
 @triton.jit
@@ -157,7 +100,7 @@ def _find_cut(
         guess = _rank(_unrank(low) + (_unrank(high) - _unrank(low)) * (over / (over - under)))
         middle = tl.where(tries < _GUESSES, guess, (low >> 1) + (high >> 1))
         middle = tl.minimum(tl.maximum(middle, low + 1), high - 1)
-        reached = tl.sum(_reaching(scores, _unrank(middle)))
+        reached = tl.sum(tl.where(scores >= _unrank(middle), 1.0, 0.0)).to(tl.int32)  # floats add in an idle pipe
         fits, miss = reached <= count, _miss(reached, size, count)
         moved = tl.where(fits, under, over)
         damping = tl.where((fits == fitted) & (tries > 0), moved / (moved + miss), 1.0)  # for a bound that is stuck

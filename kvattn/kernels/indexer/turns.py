@@ -19,9 +19,8 @@ from kvattn.kernels.schedule.records import Schedule
 Tensor = torch.Tensor
 
 SCRATCH_BYTES = 256 << 20
-SMALL_SEGMENT, LARGE_SEGMENT = 4096, 16384  # 8 scores and 32 for each thread
-CHUNK = 0
-_WIDE = Options(num_warps=16)
+SMALL_SEGMENT, LARGE_SEGMENT = 4096, 16384  # 16 scores and 64 for each thread
+_WARPS = 8
 _KEYS = 64  # in a step: the rows of one warpgroup's product
 _WHOLE = 64  # a row of candidates is a multiple of this, so it holds whole steps and whole vectors
 
@@ -31,6 +30,7 @@ class Launching(NamedTuple):
     options: Options
     programs: int  # of scoring: as many as the GPU holds at once
     target: Target
+    widening: int  # of selection's programs. A prompt has tokens enough for every processor, and gains by fewer rounds.
 
 
 @functools.cache
@@ -48,18 +48,18 @@ def settings(
         return None
     # A thread holds half a register for each column's products, and a quarter for its weight. Only Hopper's tensor
     # cores read q from shared memory, so elsewhere it takes registers too.
-    columns = (256 if in_fp8 else 128) if gpu.hopper and width <= 128 else 64
+    columns = 128 if gpu.hopper and width <= 128 else 64
     tokens = min(max(columns // head_width, 1), 4) if several else 1
     key_bytes, q_bytes = width * dtypes[1].itemsize, width * (1 if in_fp8 else 2)
     # A page id is loaded and then its keys, so two stages put one more tile of keys in flight.
     stages = (7 if key_bytes <= 128 else 5) if target.cuda else 1
     shared = tokens * head_width * q_bytes + (stages // 2 + 1) * _KEYS * key_bytes + 2048
-    light = gpu.hopper and in_fp8 and tokens * head_width <= 64 and width <= 128
+    light = gpu.hopper and in_fp8 and width <= 128
     resident = max(min(gpu.shared_bytes // shared, 4 if light else 2), 1)
     options = Options(num_warps=4, maxnreg=128 if light else 255)
     q_e5m2, k_e5m2 = (dtype == torch.float8_e5m2 for dtype in dtypes)
     scorer = Scorer(heads, dim, head_width, width, page_size, q_e5m2, k_e5m2, in_fp8, stages, Stepping(tokens, _KEYS))
-    return Launching(scorer, options, resident * gpu.processors, target)
+    return Launching(scorer, options, resident * gpu.processors, target, 2 if several and target.cuda else 1)
 
 
 def operands(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor | None, table: Tensor) -> Operands:
@@ -74,8 +74,8 @@ def pick(
 ) -> None:
     """Fill `out`, int32 `[tokens, count]`."""
     tokens, count = out.shape
-    size = _segment_size(how.target, count)
-    segments, widths = Segments(size, SMALL_SEGMENT, _WIDE.num_warps, min(128, SMALL_SEGMENT // _WIDE.num_warps), CHUNK or 3), _widths(max_kv_len, count, size)
+    size, wide = _segment_size(how, count), Options(num_warps=_WARPS * how.widening)
+    segments, widths = Segments(size, min(SMALL_SEGMENT * how.widening, size)), _widths(max_kv_len, count, size)
     row_words = widths[0] + 2 * sum(widths[1:])
     rows = min(tokens, TURN.value, SCRATCH_BYTES // (4 * row_words))
     # Each list's scores, then each one's positions, of which the first list has none.
@@ -86,7 +86,7 @@ def pick(
 
     found = (step, None) if isinstance(step, Schedule) else (None, step)
     arguments = *found, Asked(tokens, rows, count, max_kv_len, limits), seekers, how.scorer.step, how.target
-    launch(_survey_tokens, gpu, (-(-tokens // rows), 1, 1), _WIDE, *arguments)
+    launch(_survey_tokens, gpu, (-(-tokens // rows), 1, 1), Options(num_warps=16), *arguments)
     for first in range(0, tokens, rows):
         turn = Turn(first, min(rows, tokens - first))
         launch(_score_keys, gpu, (how.programs, 1, 1), how.options, x, seekers, turn, rounds[0], how.scorer, how.target)
@@ -94,12 +94,12 @@ def pick(
             # A plan's bound may be far above its lengths, so few programs are spent on segments that may not exist.
             grid = turn.tokens, min(-(-source.width // size), -(-8 * gpu.processors // turn.tokens)), 1
             this = Round(number, source, rounds[min(number + 1, len(rounds) - 1)], out, count)
-            launch(_select_keys, gpu, grid, _WIDE, this, seekers, turn, segments, how.target)
+            launch(_select_keys, gpu, grid, wide, this, seekers, turn, segments, how.target)
 
 
-def _segment_size(target: Target, count: int) -> int:
+def _segment_size(how: Launching, count: int) -> int:
     """A round must at least halve the candidates. Large segments spill registers on AMD."""
-    return LARGE_SEGMENT if target.cuda else max(SMALL_SEGMENT, triton.next_power_of_2(2 * count))
+    return LARGE_SEGMENT * how.widening if how.target.cuda else max(SMALL_SEGMENT, triton.next_power_of_2(2 * count))
 
 
 def _widths(keys: int, count: int, segment: int) -> list[int]:

@@ -103,15 +103,21 @@ def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
 def hopper_latent(v: Variant, gpu: Gpu) -> DecodeSettings:
     """The options are for the portable kernel, which takes the same pieces if a call is not for the Gluon one."""
     heads = triton.cdiv(v.group, triton.cdiv(v.group, LATENT_TILE))
-    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(v.knobs[8] or LATENT_TILE, heads, LATENT_TILE)
+    rows = 32 if v.fp8 and heads <= 32 else LATENT_TILE  # see `hopper/latent/codes.py`
+    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(rows, heads, LATENT_TILE)
     return DecodeSettings(tile, None, Options(8, 1), columns, max(gpu.processors // columns, 1), 1)
+
+
+def one_token(v: Variant, tile: Tile) -> Tile:
+    """The lowest tile of that kernel that holds a token's heads. The scales of `fp8_ds_mla` leave no room for 32."""
+    return replace(tile, rows=16 if tile.heads <= 16 else 32 if tile.heads <= 32 and not v.ds_mla else LATENT_TILE)
 
 
 def hopper_compact(v: Variant, gpu: Gpu) -> DecodeSettings | None:
     """As `hopper_latent`. None unless one warp's registers hold such heads, and their rows come in runs of 16."""
     if not v.compact or v.head_dim != v.value_dim or v.head_dim not in (64, 128) or v.block_size % 16:
         return None
-    heads, per_processor = triton.cdiv(v.group, triton.cdiv(v.group, 16)), v.knobs[8] or 8
+    heads, per_processor = triton.cdiv(v.group, triton.cdiv(v.group, 16)), 8  # programs, at 255 registers a thread
     columns = v.kv_heads * triton.cdiv(v.group, heads)
     workers = max(gpu.processors * per_processor // columns, 1)
     return DecodeSettings(Tile(16, heads, 32), None, Options(1, 5), columns, workers, per_processor)
@@ -142,10 +148,10 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
 def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
     """Four tiles and the queries fill shared memory. `masked` says that a mask or a bias needs registers too.
 
-    A narrow window would leave most of a long tile hidden.
+    So do a compact cache's steps. A narrow window would leave most of a long tile hidden.
     """
     wide = v.head_dim > (128 if v.widens else 192) or v.value_dim > 128
-    keys = 64 if v.knobs[5] or wide or masked or (window is not None and window <= 256) else 128
+    keys = 64 if v.compact or wide or masked or (window is not None and window <= 256) else 128
     crowded = (masked and v.value_dim > 128) or (v.compact and wide)
     return Tile(PIECE_ROWS, v.group, keys // 2 if crowded else keys)
 

@@ -10,7 +10,6 @@ from kvattn.formats import Compact, DsMla, Format
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.summary import summary_shape
 
-KNOBS = [0] * 12
 _FP8_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -48,7 +47,6 @@ class Variant:
     summary_rows: int
     summary_width: int
     sparse_len: int  # the most new tokens of a sparse request
-    knobs: tuple = ()
 
     @classmethod
     def of(
@@ -98,7 +96,6 @@ class Variant:
             summary_rows=summary_rows,
             summary_width=summary_width,
             sparse_len=1 + max_drafts,
-            knobs=tuple(KNOBS),
         )
 
 

@@ -1,4 +1,4 @@
-"""The Triton provider, with the Gluon kernels for Hopper: one for prefill, and one for all of latent attention."""
+"""The Triton provider, with Gluon kernels for Hopper: prefill, decode from a compact cache, and latent attention."""
 
 import functools
 import importlib
@@ -106,7 +106,9 @@ class _Hopper(TritonProvider):
         if not ("decode" in self.operations and self._ran(self._decode_in_gluon, call, inputs, result, picks, beside)):
             super()._run_decode(call, inputs, result, settings, picks, beside)
 
-    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+    def _decode_in_gluon(
+        self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool
+    ) -> None:
         raise NotImplementedError
 
     def _prefill_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
@@ -120,7 +122,8 @@ class _Hopper(TritonProvider):
 
 
 class _Prefill(_Hopper):
-    operations, persistent = ("prefill",), True
+    operations: tuple[str, ...] = ("prefill",)
+    persistent = True
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
         super().__init__(spec, page_size, device, strict)
@@ -140,7 +143,9 @@ class _Compact(_Prefill):
         self.operations = "decode", "prefill"
         return settings, None
 
-    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+    def _decode_in_gluon(
+        self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool
+    ) -> None:
         kernel, work, settings = _kernel("compact.kernel"), call.work, self._planner.general.settings
         arguments = work.space.schedule, inputs, result, work.parts, picks, beside
         kernel.decode(self.gpu, self.variant, settings, *arguments)
@@ -152,7 +157,9 @@ class _Latent(_Hopper):
     def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
         return tuning.hopper_latent(self.variant, self.gpu), None
 
-    def _decode_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool) -> None:
+    def _decode_in_gluon(
+        self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool
+    ) -> None:
         self._attend_in_gluon(call, inputs, result, None)
 
     def _run_picked(self, call: Call[GpuWork], inputs: Inputs, result: Result, lists: Lists) -> None:

@@ -23,6 +23,7 @@ def test_a_compact_cache_rounds_as_its_format_and_vllm_budgets_its_rows(saved, k
         for layer in layers(llm):
             spec, cache = layer.impl.spec, layer.kv_cache
             assert (spec.kv_format, cache.shape[3] * cache.itemsize) == (kv_format, spec.row_bytes)
+            assert cache.stride(2) == cache.shape[3], "a head's rows lie together"
         page = 16 * spec.num_kv_heads * spec.row_bytes + spec.summary_bytes(16)
         layers_in_a_page = 1 if kind == "gemma2" else 2  # a windowed layer and a full one take turns
         assert len(cache) == OPTIONS["kv_cache_memory_bytes"] // (page * layers_in_a_page)

@@ -6,7 +6,6 @@ from triton.experimental.gluon import language as gl
 from kvattn.kernels.hopper import units
 from kvattn.kernels.hopper.compact import products, stream
 from kvattn.kernels.hopper.compact.products import SUMS
-from kvattn.kernels.hopper.compact.stream import stages
 from kvattn.kernels.hopper.registers import by_row, sum_in_thread
 from kvattn.kernels.hopper.store import store_piece
 from kvattn.kernels.runtime.gpu import Gpu
@@ -25,6 +24,7 @@ from kvattn.kernels.tiles.picks import OUTGROWN, Picks
 from kvattn.kernels.tiles.softmax import NEVER, SLACK, State
 from kvattn.kernels.tiles.visibility import Rule, Sight
 
+
 def decode(
     gpu: Gpu,
     v: Variant,
@@ -37,7 +37,17 @@ def decode(
     beside: bool,
 ) -> None:
     grid, arguments = (settings.columns, settings.workers, 1), (schedule, inputs, result, parts, picks, int(beside))
-    launch(_hopper_decode, gpu, grid, Options(num_warps=1, maxnreg=v.knobs[11] or None), *arguments, v, settings.low)
+    launch(
+        _hopper_decode,
+        gpu,
+        grid,
+        Options(
+            num_warps=1,
+        ),
+        *arguments,
+        v,
+        settings.low,
+    )
 
 
 @gluon.jit
@@ -58,6 +68,8 @@ def _hopper_decode(
     chain, buffers = gl.program_id(1), stream.make_buffers(V, T)
     rule, chains, piece = read_rule(schedule, V), header(schedule, records.CHAINS), read_piece(schedule, chain)
     if (beside == 0) & (chain < chains):
+        if picks is None:
+            stream.prefetch(inputs, piece, first_head // V.group, V)
         await_inputs(V.overlap)
     while chain < chains:
         _attend(buffers, schedule, rule, inputs, result, parts, picks, piece, first_head, V, T)
@@ -80,13 +92,14 @@ def _attend(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    AHEAD: gl.constexpr = stages(V) - 1
+    AHEAD: gl.constexpr = stream.STAGES - 1
     kv_head, listing, picked = first_head // V.group, matrix_row(inputs.table, piece.request.index), -1
     if picks is not None:
         piece, listing, picked = pieces.with_picks(piece, picks, inputs.table, kv_head, V, T)
-    sparse, found = picked >= 0, ()
+    sparse = picked >= 0
+    found: gl.tuple = ()
     for i in gl.static_range(AHEAD + 1):
-        found = found + (stream.find_boxes(listing, sparse, piece.begin + i * T.keys, piece.end, V, T),)  # type: ignore[assignment]
+        found = found + (stream.find_boxes(listing, sparse, piece.begin + i * T.keys, piece.end, V, T),)
     row = gl.arange(0, T.rows, gl.SliceLayout(1, SUMS))
     new, head, live = pieces.find_rows(piece, first_head, row, 2**31 - 1, V, T)
     sight = pieces.any_sight(schedule, rule, inputs, piece, new, live)
@@ -106,7 +119,7 @@ def _attend(
     for start in range(piece.begin, piece.end, T.keys):
         stream.request(buffers, spare, inputs.cache.k, boxes, kv_head, V)
         boxes = stream.find_boxes(listing, sparse, start + (AHEAD + 1) * T.keys, piece.end, V, T)
-        tile = stream.receive(buffers, stage, V)
+        tile = stream.receive(buffers, stage)
         key_steps, value_steps = products.read_steps(tile, V)
         logits = scores.cap(products.score(queries, tile, V, T) * key_steps, scale[:, None], V)
         column = gl.arange(0, T.keys, gl.SliceLayout(0, SUMS))[None, :]

@@ -9,15 +9,14 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from kvattn.kernels.hopper.compat import barrier, copy_async
 from kvattn.kernels.hopper.maps import tile_layout
-from kvattn.kernels.runtime.views import Pages, slot_starts
+from kvattn.kernels.runtime.views import Pages, matrix_row, slot_starts
+from kvattn.kernels.schedule.records import Piece
+from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.picks import find_slot
+from kvattn.kernels.tiles.prefetch import prefetch_lines
 
+STAGES = gl.constexpr(2)  # with eight programs on a processor, more gain nothing
 _BOX = gl.constexpr(16)  # rows that are in one page
-
-
-@gluon.constexpr_function
-def stages(V: gl.constexpr) -> int:
-    return V.knobs[9] or 3
 
 
 @gluon.constexpr_function
@@ -29,12 +28,12 @@ def _widths(V: gl.constexpr) -> tuple[int, int]:
 
 @gluon.jit
 def make_buffers(V: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    return _allocate(_widths(V)[0], V, T), _allocate(_widths(V)[1], V, T)
+    return _allocate(_widths(V)[0], T), _allocate(_widths(V)[1], T)
 
 
 @gluon.jit
-def _allocate(WIDTH: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.uint8, [stages(V), T.keys, WIDTH], tile_layout(WIDTH, 8, 2))
+def _allocate(WIDTH: gl.constexpr, T: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.uint8, [STAGES, T.keys, WIDTH], tile_layout(WIDTH, 8, 2))
 
 
 @gluon.jit
@@ -49,7 +48,20 @@ def find_boxes(
 
 
 @gluon.jit
-def request(buffers: gl.tuple, stage: gl.tensor, rows: Pages, boxes: gl.tuple, head: gl.tensor, V: gl.constexpr) -> None:
+def prefetch(inputs: Inputs, piece: Piece, head: gl.tensor, V: gl.constexpr) -> None:
+    """As `tiles/prefetch.py` does."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [1, 0])
+    keys = piece.begin + gl.arange(0, 32, gl.SliceLayout(1, layout))
+    page, row = find_slot(matrix_row(inputs.table, piece.request.index), False, keys, piece.end, V)
+    byte, rows = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :] * 128, inputs.cache.k
+    present = page.to(gl.uint32) < gl.cast(rows.count, gl.uint32)
+    prefetch_lines(slot_starts(rows, page, row, head)[:, None] + byte, present[:, None] & (byte < V.compact.row_bytes))
+
+
+@gluon.jit
+def request(
+    buffers: gl.tuple, stage: gl.tensor, rows: Pages, boxes: gl.tuple, head: gl.tensor, V: gl.constexpr
+) -> None:
     """Start to copy a tile. A page outside the cache arrives as zeros."""
     FIRST: gl.constexpr = buffers[0].shape[2]
     for box in gl.static_range(len(boxes)):
@@ -65,7 +77,7 @@ def request(buffers: gl.tuple, stage: gl.tensor, rows: Pages, boxes: gl.tuple, h
 def _copy(
     target: gl.shared_memory_descriptor, start: gl.tensor, stride: gl.tensor, present: gl.tensor, BYTES: gl.constexpr
 ) -> None:
-    LANES: gl.constexpr = target.shape[1] // 16
+    LANES: gl.constexpr = min(target.shape[1] // 16, 8)
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [32 // LANES, LANES], [1, 1], [1, 0])
     byte = gl.arange(0, target.shape[1], gl.SliceLayout(0, layout))[None, :]
     row = gl.arange(0, _BOX, gl.SliceLayout(1, layout))[:, None].to(gl.int64)
@@ -73,9 +85,9 @@ def _copy(
 
 
 @gluon.jit
-def receive(buffers: gl.tuple, stage: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def receive(buffers: gl.tuple, stage: gl.tensor) -> gl.tuple:
     """Wait for the oldest tile that is on its way, and return it."""
-    async_copy.wait_group(stages(V) - 1)
+    async_copy.wait_group(STAGES - 1)
     barrier()
     return buffers[0].index(stage), buffers[1].index(stage)
 

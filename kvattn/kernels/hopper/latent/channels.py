@@ -76,3 +76,9 @@ def key_slabs(channels: Channels, n: gl.tensor) -> gl.tuple:
 def as_matrix(slab: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Without the two axes that TMA needs."""
     return slab.reshape([slab.shape[2], slab.shape[3]])
+
+
+@gluon.jit
+def own_rows(buffer: gl.shared_memory_descriptor, T: gl.constexpr) -> gl.shared_memory_descriptor:
+    """A low tile has only the first."""
+    return buffer if buffer.shape[0] == T.rows else buffer.slice(0, T.rows)

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.latent import products
-from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, key_slabs
+from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, key_slabs, own_rows
 from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.hopper.registers import pair_up, widening
 from kvattn.kernels.hopper.ring import slot
@@ -24,13 +24,13 @@ def fit_queries(channels: Channels, V: gl.constexpr, T: gl.constexpr) -> gl.tens
     """In place, as `fp8.fit_queries` does, and in the order in which codes are read. Return the rows' divisors."""
     size = gl.full([T.rows], 0, gl.float32, gl.SliceLayout(1, _QUERIES))
     if V.tail_dim and not V.ds_mla:
-        size = fp8.row_sizes(_load_queries(channels.q_tail.index(0), V))
+        size = fp8.row_sizes(_load_queries(own_rows(channels.q_tail.index(0), T), V))
     for half in range(2):
-        size = gl.maximum(size, fp8.row_sizes(_load_queries(channels.q.tiles.index(half), V)))
+        size = gl.maximum(size, fp8.row_sizes(_load_queries(own_rows(channels.q.tiles.index(half), T), V)))
     for half in range(2):
-        _divide(channels.q.tiles.index(half), size, V)
+        _divide(own_rows(channels.q.tiles.index(half), T), size, V)
     if V.tail_dim and not V.ds_mla:
-        _divide(channels.q_tail.index(0), size, V)
+        _divide(own_rows(channels.q_tail.index(0), T), size, V)
     fence_async_shared()
     barrier()
     return size
@@ -55,26 +55,27 @@ def score(
     HALF: gl.constexpr = V.value_dim // 2
     RUN: gl.constexpr = GROUP if V.ds_mla else 64  # channels at a time
     RUNS: gl.constexpr = V.value_dim // RUN
+    ALL: gl.constexpr = RUNS + (V.tail_dim > 0)
+    DEPTH: gl.constexpr = 1 if V.ds_mla else 2  # products that may be under way while a run is widened
     slabs, zeros = key_slabs(channels, n), gl.full([T.keys, T.rows], 0, gl.float32, layout)
-    sums, pending, earlier = zeros, zeros, zeros
-    for run in gl.static_range(RUNS + (V.tail_dim > 0)):  # each is widened while the one before is multiplied
+    sums, pending, operands = zeros, zeros, ()
+    for run in gl.static_range(ALL):
+        keys = _load_run(slabs, run, RUN, layout, V)
         if run < RUNS:
             q = channels.q.tiles.index(first + run * RUN // HALF).slice(run * RUN % HALF, RUN, 1)
-            keys = _widen_keys(as_matrix(slabs[run * RUN // HALF]).slice(run * RUN % HALF, RUN, 1), layout, V)
         else:
-            q, tail = channels.q_tail.index(first), as_matrix(slabs[2])
-            keys = tail.load(gl.DotOperandLayout(0, layout, 2)) if V.ds_mla else _widen_keys(tail, layout, V)
+            q = channels.q_tail.index(first)
         if V.ds_mla:  # each group has a scale of its own
-            started = warpgroup_mma(keys, q.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            started = warpgroup_mma(keys, own_rows(q, T).permute((1, 0)), zeros, use_acc=False, is_async=True)
             if run > 0:
                 scale = _scales(channels, n, run - 1).load(layout)
-                sums += warpgroup_mma_wait(1, deps=(pending, earlier))[0] * scale
+                sums += warpgroup_mma_wait(1, deps=(pending, operands[run - 1]))[0] * scale
         else:
-            started = warpgroup_mma(keys, q.permute((1, 0)), pending, use_acc=run > 0, is_async=True)
-            if run > 0:
-                warpgroup_mma_wait(1, deps=(earlier,))
-        pending, earlier = started, keys
-    last, _ = warpgroup_mma_wait(0, deps=(pending, earlier))
+            started = warpgroup_mma(keys, own_rows(q, T).permute((1, 0)), pending, use_acc=run > 0, is_async=True)
+            if run >= DEPTH:
+                warpgroup_mma_wait(DEPTH, deps=(operands[run - DEPTH],))
+        pending, operands = started, operands + (keys,)  # type: ignore[assignment]
+    last = warpgroup_mma_wait(0, deps=(pending, operands[ALL - 1], operands[ALL - DEPTH]))[0]
     if V.ds_mla:  # the queries' tail was not divided
         sums += last * gl.convert_layout(1.0 / size, gl.SliceLayout(0, layout), assert_trivial=True)[None, :]
     else:
@@ -83,10 +84,15 @@ def score(
 
 
 @gluon.jit
-def _widen_keys(tile: gl.shared_memory_descriptor, SUMS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    codes = tile.load(gl.DotOperandLayout(0, SUMS, 4))
-    keys = gl.inline_asm_elementwise(widening(V), "=r,=r,r", [codes], gl.float16, True, 4)
-    return gl.convert_layout(pair_up(keys), gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+def _load_run(slabs: gl.tuple, RUN: gl.constexpr, SIZE: gl.constexpr, SUMS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    HALF: gl.constexpr = V.value_dim // 2
+    tile = as_matrix(slabs[RUN * SIZE // HALF])
+    if RUN * SIZE < V.value_dim:
+        tile = tile.slice(RUN * SIZE % HALF, SIZE, 1)
+    keys = tile.load(gl.DotOperandLayout(0, SUMS, 32 // tile.dtype.primitive_bitwidth))
+    if keys.dtype == gl.uint8:
+        keys = pair_up(gl.inline_asm_elementwise(widening(V), "=r,=r,r", [keys], gl.float16, True, 4))
+    return gl.convert_layout(keys, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -101,14 +107,14 @@ def load_values(channels: Channels, n: gl.tensor, HALF: gl.constexpr, V: gl.cons
     WORDS: gl.constexpr = V.value_dim // 4
     GROUPS: gl.constexpr = 2 * WORDS // GROUP
     words = key_slabs(channels, n)[HALF]._reinterpret(gl.uint16, [T.keys, WORDS], tile_layout(WORDS, 16, 2))
-    groups = ()
+    groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
         pairs = words.slice(group * GROUP // 2, GROUP // 2, 1).permute((1, 0)).load(layout)
         values = _stack(fp8.widen_byte(pairs, 0, V), fp8.widen_byte(pairs, 1, V))
         if V.ds_mla:
             scales = _scales(channels, n, HALF * GROUPS + group).permute((1, 0)).load(layout)
             values = (values.to(gl.float32) * scales).to(gl.bfloat16)
-        groups = groups + (values,)  # type: ignore[assignment]
+        groups = groups + (values,)
     return groups[0] if GROUPS == 1 else _stack(groups[0], groups[1])
 
 

@@ -78,14 +78,16 @@ def _feed(
     keys = _find_keys(lists, piece, 2, V, T)
     await_inputs(V.overlap)  # the others touch no tensor before they have a piece, so this waits for them too
     post(channels.pieces, turn, piece, first_head, WARPS)
-    _, head, sight = jobs.find_rows(schedule, rule, inputs, piece, first_head, rows.layout(8), V, T, LONG, lists is not None)
+    _, head, sight = jobs.find_rows(
+        schedule, rule, inputs, piece, first_head, rows.layout(8), V, T, LONG, lists is not None
+    )
     _copy_queries(channels, turn, inputs, sight, head, V)
 
     for tile in range(jobs.count_tiles(piece, T)):
         found = rows.find(inputs.cache, this.page, this.key, kv_head, V)
         codes, start = rows.load_codes(found, V, T), piece.begin + tile * T.keys
         later, keys = _find_pages(rule, inputs, piece, keys, V), _find_keys(lists, piece, tile + 3, V, T)
-        if rows.widens(V, T) and V.knobs[0] == 0:
+        if rows.widens(V, T):
             rows.prefetch(rows.find(inputs.cache, following.page, following.key, kv_head, V), V, T)
         if len(maps) > 0 and jobs.is_whole(rule, piece, start, V, T):
             pages = rows.find_boxes(matrix_row(inputs.table, piece.request.index), start, V, T)

@@ -64,6 +64,12 @@ def count_tiles(piece: Piece, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def fits(piece: Piece, T: gl.constexpr) -> gl.tensor:
+    """Whether so low a tile holds the rows of a piece of decode."""
+    return (piece.request.q_len - piece.start) * T.heads <= T.rows
+
+
+@gluon.jit
 def is_whole(rule: Rule, piece: Piece, start: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """Whether all of a tile's keys are the request's."""
     whole = start + T.keys <= piece.end

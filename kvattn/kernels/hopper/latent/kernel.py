@@ -1,6 +1,6 @@
 """One kernel for decode, prefill and picked keys: each program a gatherer, a scorer and two adders.
 
-A tile of keys lies in shared memory once, and is also the values. The queries and two such tiles fill it.
+A tile of keys lies in shared memory once, and is also the values. The queries of 64 rows and two such tiles fill it.
 """
 
 from triton.experimental import gluon
@@ -14,6 +14,7 @@ from kvattn.kernels.hopper.latent.gatherer import gather
 from kvattn.kernels.hopper.latent.jobs import HALVES, count_chains
 from kvattn.kernels.hopper.latent.scorer import score
 from kvattn.kernels.hopper.maps import TensorMap, box_rows, map_pages
+from kvattn.kernels.runtime import tuning
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import await_inputs, read_early
@@ -54,16 +55,37 @@ def attend(
     parts: Parts,
 ) -> None:
     """The decode kernel's pieces, or those of `lists`."""
-    workers = settings.workers if lists is None else min(settings.workers, inputs.q.tokens * lists.cuts)
-    arguments = *maps, schedule, inputs, lists, result, parts, v, settings.low
-    launch(_hopper_latent, gpu, (settings.columns, workers, 1), _OPTIONS, *arguments, False)
+    workers, tile, low = settings.workers, settings.low, None
+    one_token = tuning.one_token(v, tile)
+    if lists is not None:
+        workers, tile = min(workers, inputs.q.tokens * lists.cuts), one_token
+    elif one_token.rows < tile.rows < 64:
+        low = one_token
+    arguments = *maps, schedule, inputs, lists, result, parts, v, tile, low, False
+    launch(_hopper_latent, gpu, (settings.columns, workers, 1), _OPTIONS, *arguments)
 
 
 def prefill(
-    gpu: Gpu, v: Variant, tile: Tile, maps: Maps, schedule: Schedule, inputs: Inputs, result: Result, parts: Parts, most_pieces: int
+    gpu: Gpu,
+    v: Variant,
+    tile: Tile,
+    maps: Maps,
+    schedule: Schedule,
+    inputs: Inputs,
+    result: Result,
+    parts: Parts,
+    most_pieces: int,
 ) -> None:
     grid = (HALVES.value, min(gpu.processors // HALVES.value, most_pieces), 1)
-    launch(_hopper_latent, gpu, grid, _OPTIONS, *maps, schedule, inputs, None, result, parts, v, tile, True)
+    launch(_hopper_latent, gpu, grid, _OPTIONS, *maps, schedule, inputs, None, result, parts, v, tile, None, True)
+
+
+@gluon.constexpr_function
+def _registers(V: gl.constexpr, T: gl.constexpr) -> list[int]:
+    """Of the scorer and the adders. Of every 512, the gatherer has the rest."""
+    if T.rows < 64:
+        return [168, 136, 136] if T.rows == 16 else [144, 160, 160]
+    return [80 if rows.widens(V, T) else 104, 160, 160]
 
 
 @gluon.jit
@@ -77,8 +99,10 @@ def _hopper_latent(
     parts: Parts,
     V: gl.constexpr,
     T: gl.constexpr,
+    LOW: gl.constexpr,
     LONG: gl.constexpr,
 ) -> None:
+    """A piece whose rows fit in `LOW` takes that tile."""
     read_early(V.overlap)
     chains = count_chains(schedule, inputs, lists, LONG)
     if gl.program_id(1) >= chains:
@@ -93,10 +117,10 @@ def _hopper_latent(
     gl.warp_specialize(
         [
             (gather, (channels, maps, schedule, inputs, lists, chains, V, T, LONG)),
-            (score, (channels, schedule, inputs, V, T, LONG, LISTED, BOXED)),
-            (add, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T, LONG, LISTED)),
-            (add, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T, LONG, LISTED)),
+            (score, (channels, schedule, inputs, V, T, LOW, LONG, LISTED, BOXED)),
+            (add, (channels, schedule, inputs, result, parts, gl.constexpr(0), V, T, LOW, LONG, LISTED)),
+            (add, (channels, schedule, inputs, result, parts, gl.constexpr(1), V, T, LOW, LONG, LISTED)),
         ],
         [4, 4, 4],
-        [80, 160, 160] if rows.widens(V, T) else [104, 160, 160] if T.rows == 64 else [168, 136, 136] if T.rows == 16 else [144, 160, 160],
+        _registers(V, T),
     )

@@ -57,12 +57,14 @@ def prefetch(found: Found, V: gl.constexpr, T: gl.constexpr) -> None:
     ASM: gl.constexpr = f"{{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], {BYTES}; }}"
     each: gl.constexpr = layout(1, lanes(V, T))
     wanted = by_row(found.present, each) & (gl.arange(0, lanes(V, T), gl.SliceLayout(0, each)) == 0)[None, :]
-    gl.inline_asm_elementwise(ASM + " // $0", "=r,l,r", [by_row(found.main, each), wanted.to(gl.int32)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        ASM + " // $0", "=r,l,r", [by_row(found.main, each), wanted.to(gl.int32)], gl.int32, False, 1
+    )
 
 
 @gluon.jit
 def load_codes(found: Found, V: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """For a tile that is widened: each group of channels, and perhaps its scales. They travel while a slot comes free."""
+    """Of a tile that is widened, each group of channels and any scale. They travel while a slot comes free."""
     each: gl.constexpr = layout(16, lanes(V, T))
     groups = ()
     if widens(V, T):

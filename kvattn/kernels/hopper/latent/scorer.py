@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kvattn.kernels.hopper.compat import barrier
 from kvattn.kernels.hopper.latent import codes, jobs, products
-from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, in_codes, key_slabs
+from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, in_codes, key_slabs, own_rows
 from kvattn.kernels.hopper.mail import collect
 from kvattn.kernels.hopper.registers import EACH_WARP, by_row, sum_in_thread
 from kvattn.kernels.hopper.ring import acquire, announce, release, reserve, slot, tile_of
@@ -25,6 +25,7 @@ def score(
     inputs: Inputs,
     V: gl.constexpr,
     T: gl.constexpr,
+    LOW: gl.constexpr,
     LONG: gl.constexpr,
     LISTED: gl.constexpr,
     BOXED: gl.constexpr,
@@ -33,7 +34,10 @@ def score(
     rule, turn, n = read_rule(schedule, V), 0, 0
     piece, first_head = collect(channels.pieces, turn, WARPS)
     while piece.end >= 0:
-        _score_piece(channels, schedule, rule, inputs, piece, first_head, turn, n, V, T, LONG, LISTED, BOXED)
+        if LOW is not None and jobs.fits(piece, LOW):
+            _score_piece(channels, schedule, rule, inputs, piece, first_head, turn, n, V, LOW, LONG, LISTED, BOXED)
+        else:
+            _score_piece(channels, schedule, rule, inputs, piece, first_head, turn, n, V, T, LONG, LISTED, BOXED)
         turn, n = turn + 1, n + jobs.count_tiles(piece, T)
         piece, first_head = collect(channels.pieces, turn, WARPS)
 
@@ -78,7 +82,7 @@ def _score_piece(
         first = n >> 31
         acquire(channels.k, n)
         if not in_codes(V, T):
-            if not (BOXED and jobs.is_whole(rule, piece, start, V, T)) and not V.knobs[3]:
+            if not (BOXED and jobs.is_whole(rule, piece, start, V, T)):
                 fence_async_shared()
             pending = _start_products(channels, n, first, V, T)
         if LISTED:
@@ -103,14 +107,15 @@ def _score_piece(
             origin, columns = _find_keys(channels, n, start, layout, T, LISTED)
             logits = visibility.hide(logits, rows, inputs.masks, origin, columns, V)
         fade = gl.full_like(offset, 1)
-        if V.knobs[6] or gl.max((logits > bound[:, None]).to(gl.int32).reshape([T.rows * T.keys]), 0):
+        # With few rows, maxima are spread over the warps, and it is quicker to ask whether any matters.
+        if T.rows == 64 or gl.max((logits > bound[:, None]).to(gl.int32).reshape([T.rows * T.keys]), 0):
             slope, floor, fade, offset = softmax.advance(gl.max(logits, 1), unit, offset, SLACK)
             bound, totals = (offset + (SLACK - 1)) / slope, totals * by_row(fade, folded)
         weights = gl.exp2(logits * slope[:, None] - floor[:, None])
 
         full = reserve(channels.weights, n)
-        tile_of(channels.weights, n).store(weights.to(channels.weights.tiles.dtype))
-        channels.fades.index(slot(channels.weights, n)).store(fade)
+        own_rows(tile_of(channels.weights, n), T).store(weights.to(channels.weights.tiles.dtype))
+        own_rows(channels.fades.index(slot(channels.weights, n)), T).store(fade)
         fence_async_shared()
         announce(full)
         if in_codes(V, T):
@@ -119,8 +124,8 @@ def _score_piece(
         n += 1
 
     full = reserve(channels.masses, turn)
-    tile_of(channels.masses, turn, 0).store(softmax.settle(offset, unit))
-    tile_of(channels.masses, turn, 1).store(gl.sum(totals, 1))
+    own_rows(tile_of(channels.masses, turn, 0), T).store(softmax.settle(offset, unit))
+    own_rows(tile_of(channels.masses, turn, 1), T).store(gl.sum(totals, 1))
     announce(full)
 
 

@@ -103,7 +103,9 @@ def unpack(packed: tl.tuple, V: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def levels(codes: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr, TIMES: tl.constexpr = 1) -> tl.tensor:
+def levels(
+    codes: tl.tensor, DTYPE: tl.constexpr, V: tl.constexpr, SIDE: tl.constexpr, TIMES: tl.constexpr = 1
+) -> tl.tensor:
     """Divided by `GAIN`, and exact, from codes that come multiplied by `TIMES`.
 
     A byte's bits are a 16-bit float that is so many of the smallest, so two levels take one multiply-add.

@@ -1,4 +1,4 @@
-"""The Gluon kernel's tightest variants, and what it assumes of the hardware beyond what is documented."""
+"""The Gluon prefill kernel's tightest variants, and what it assumes of the hardware beyond what is documented."""
 
 import pytest
 import torch
