@@ -27,7 +27,7 @@ class Indexed(EqualRequests):
         self.count, self.new = count, new
         self.q = torch.randn(requests * new, HEADS, DIM, device=DEVICE).to(FP8)
         self.weights = torch.randn(requests * new, HEADS, device=DEVICE) * (HEADS * DIM) ** -0.5
-        shape = layers_for(requests * keys * (DIM + 4)), self.table.numel(), PAGE_SIZE * (DIM + 4)
+        shape = layers_for(requests * new * keys * (DIM + 4)), self.table.numel(), PAGE_SIZE * (DIM + 4)
         self.pages = torch.empty(shape, dtype=torch.uint8, device=DEVICE)
         codes, scales = self.pages.split(PAGE_SIZE * DIM, 2)
         self.keys, self.scales = codes.view(FP8).unflatten(2, (PAGE_SIZE, DIM)), scales.view(torch.float32)

@@ -35,7 +35,7 @@ class Latents(EqualRequests):
             self.picked_slots = self.slots.gather(1, self.picked.view(requests, -1).long()).view(-1, picks)
 
         spec = AttentionSpec(heads, 1, KEY, DTYPE, value_dim=VALUE, latent=True, scale=SCALE, **STORAGE[storage])
-        layers = layers_for(requests * min(keys, new * (picks or keys)) * spec.row_bytes)
+        layers = layers_for(requests * (new * picks if picks else keys) * spec.row_bytes)
         shape = self.table.numel(), PAGE_SIZE, 1, spec.row_bytes
         rows = [torch.empty(shape, dtype=torch.uint8, device=DEVICE) for _ in range(layers)]
         self.backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap_rows(spec, rows))

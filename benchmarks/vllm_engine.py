@@ -103,10 +103,6 @@ def _start(model: Model, layers: int, options: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         _llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
-    tokens = (
-        _llm.llm_engine.vllm_config.cache_config.num_gpu_blocks * _llm.llm_engine.vllm_config.cache_config.block_size
-    )
-    print(f"{options.get('kv_cache_dtype', 'bfloat16')} cache: room for {tokens:,} tokens", flush=True)
 
 
 def engine_options(model: Model, loads: list[Load], layers: int, compiled: bool, summaries: bool) -> dict[str, Any]:

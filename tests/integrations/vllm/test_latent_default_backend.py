@@ -37,6 +37,7 @@ OPTIONS = {
     "max_num_seqs": 16,
     "kv_cache_memory_bytes": 1 << 30,
     "gpu_memory_utilization": 0.05,
+    "kernel_config": harness.OPTIONS["kernel_config"],
 }
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 
