@@ -30,7 +30,7 @@ test-vllm test-sglang: test-%: .venv-%/ready
 	$(ENGINE_ENV) .venv-$*/bin/python -m pytest tests/integrations/$* $(ARGS)
 
 # The release that vLLM's environment has, and then the oldest that we claim. `make test` has the newest.
-TRANSFORMERS_TESTS := $(addprefix tests/integrations/test_transformers,.py _latent.py)
+TRANSFORMERS_TESTS := $(addprefix tests/integrations/test_transformers,.py _latent.py _encoders.py)
 test-transformers: .venv-vllm/ready .venv-vllm/oldest/ready
 	$(ENGINE_ENV) .venv-vllm/bin/python -m pytest $(TRANSFORMERS_TESTS) $(ARGS)
 	$(ENGINE_ENV) PYTHONPATH=.venv-vllm/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \

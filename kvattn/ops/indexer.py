@@ -82,6 +82,11 @@ def _pick(
     longest = int(lengths.q_lens.max(initial=0)) if lengths else step.max_query_len
     gpu = route.gpu_for(q.device)
     if len(q) and not (gpu and _pick_on_gpu(gpu, question, work, several=longest > 1)):
+        if bounds and not isinstance(work, TorchWork):  # only the kernels read such a plan's later steps
+            raise ValueError(
+                f"pick_keys has no kernel for q of {q.dtype} and shape {tuple(q.shape)}, so a graph can capture it "
+                f"only with a plan of the torch provider"
+            )
         indexer_in_torch.pick(question, work if isinstance(work, TorchWork) else None, lengths)
     return out
 

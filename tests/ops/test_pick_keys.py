@@ -294,6 +294,8 @@ def test_launches_made_during_a_capture_serve_any_later_step(route, monkeypatch)
 @pytest.mark.gpu
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_one_graph_serves_any_later_step(route, provider):
+    if route == "torch" and provider != "torch":
+        pytest.skip("refused, as the next test shows")
     batch, backend = Indexed([(1, 20), (5, 200), (1, 90)]), backend_for(provider)
     static, want = backend.static_plan(4, 8, 40000), batch.want(6)
     batch.pick(backend.plan(next(steps_of(batch))[0], out=static), 6)
@@ -303,6 +305,15 @@ def test_one_graph_serves_any_later_step(route, provider):
         backend.plan(metadata, out=static)
         graph.replay()
         assert picks.tolist() == want[:live] + [[-1] * 6] * (7 - live)
+
+
+@needs_triton
+def test_a_capture_that_would_replay_a_stale_step_is_refused(monkeypatch):
+    batch, backend = Indexed([(1, 20), (5, 200), (1, 90)]), backend_for("triton")
+    static = backend.plan(next(steps_of(batch))[0], out=backend.static_plan(4, 8, 256))
+    monkeypatch.setattr("kvattn.planning.arrays.capturing", lambda _: True)
+    with pytest.raises(ValueError, match="only with a plan of the torch provider"):
+        ops.pick_keys(batch.q.float(), batch.weights, batch.keys.float(), static, 6, key_scales=batch.scales)
 
 
 @only_triton

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from kvattn.kernels.hopper.channels import ROWS, Channels, holds_rotation, slabs
+from kvattn.kernels.hopper.compat import reinterpret
 from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.hopper.registers import butterflies, operand
 from kvattn.kernels.hopper.ring import tile_of
@@ -32,7 +33,7 @@ def fill_rotation(matrix: gl.shared_memory_descriptor) -> None:
     """With signs, `[channel, rotated channel]`. Butterflies in registers are too long for the instruction cache."""
     SIZE: gl.constexpr = matrix.shape[0]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    strips = matrix._reinterpret(gl.float16, [SIZE * SIZE // 1024, 16, 64], tile_layout(64, 16, 2))  # as it is stored
+    strips = reinterpret(matrix, gl.float16, [SIZE * SIZE // 1024, 16, 64], tile_layout(64, 16, 2))  # as it is stored
     for strip in range(strips.shape[0]):
         channel = strip * 16 % SIZE + gl.arange(0, 16, gl.SliceLayout(1, layout))[:, None]
         rotated = strip * 16 // SIZE * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]

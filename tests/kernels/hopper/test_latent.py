@@ -71,7 +71,7 @@ def test_a_lists_parts_are_merged_however_large_the_scores(options, size):
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": E4M3}], ids=["bf16", "fp8"])
-def test_a_shared_prefix_is_read_once_for_each_tile_of_rows(options):
+def test_a_shared_prefix_is_read_once(options):
     batch = forests.shared_batch("hopper", *forests.tree((1, 256), (23, 0), own=9), latent(16, **options))
     batch.attend_and_check()
     stats = batch.backend.plan(batch.metadata()).stats()

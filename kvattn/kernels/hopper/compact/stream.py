@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from kvattn.kernels.hopper.compat import barrier, copy_async
+from kvattn.kernels.hopper.compat import barrier, copy_async, reinterpret
 from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.runtime.views import Pages, matrix_row, slot_starts
 from kvattn.kernels.schedule.records import Piece
@@ -105,5 +105,5 @@ def read(tile: gl.tuple, AT: gl.constexpr, BYTES: gl.constexpr, DTYPE: gl.conste
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
     buffer = tile[AT // FIRST]
     WIDTH: gl.constexpr = buffer.shape[1] // SIZE
-    typed = buffer._reinterpret(DTYPE, [buffer.shape[0], WIDTH], tile_layout(WIDTH, 8 * SIZE, 2))
+    typed = reinterpret(buffer, DTYPE, [buffer.shape[0], WIDTH], tile_layout(WIDTH, 8 * SIZE, 2))
     return typed.slice(AT % FIRST // SIZE, BYTES // SIZE, 1).load(LAYOUT)

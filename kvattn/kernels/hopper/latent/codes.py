@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from kvattn.kernels.hopper.compat import barrier
+from kvattn.kernels.hopper.compat import barrier, reinterpret
 from kvattn.kernels.hopper.latent import products
 from kvattn.kernels.hopper.latent.channels import WARPS, Channels, as_matrix, key_slabs, own_rows
 from kvattn.kernels.hopper.maps import tile_layout
@@ -106,7 +106,7 @@ def load_values(channels: Channels, n: gl.tensor, HALF: gl.constexpr, V: gl.cons
     layout: gl.constexpr = gl.DotOperandLayout(0, products.layout(T.rows), 2)
     WORDS: gl.constexpr = V.value_dim // 4
     GROUPS: gl.constexpr = 2 * WORDS // GROUP
-    words = key_slabs(channels, n)[HALF]._reinterpret(gl.uint16, [T.keys, WORDS], tile_layout(WORDS, 16, 2))
+    words = reinterpret(key_slabs(channels, n)[HALF], gl.uint16, [T.keys, WORDS], tile_layout(WORDS, 16, 2))
     groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
         pairs = words.slice(group * GROUP // 2, GROUP // 2, 1).permute((1, 0)).load(layout)
