@@ -29,7 +29,6 @@ SHAPE = {
 }
 INDEXER = {"index_topk": 2048, "index_n_heads": 64}
 PROMPTS = models.prompts(5000, 1, 17, 700, 64, 2040, 5, 260, 33)
-# vLLM's defaults otherwise: compiled, with piecewise graphs for prompts and full ones for decodes.
 OPTIONS = {
     "dtype": "bfloat16",
     "skip_tokenizer_init": True,
@@ -38,6 +37,7 @@ OPTIONS = {
     "kv_cache_memory_bytes": 1 << 30,
     "gpu_memory_utilization": 0.05,
     "kernel_config": harness.OPTIONS["kernel_config"],
+    **harness.DECODE_GRAPHS,  # vLLM's compiled mode needs a later torch than we do
 }
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 
