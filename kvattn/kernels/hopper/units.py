@@ -30,7 +30,7 @@ def fit_queries(
 
 @gluon.jit
 def fill_rotation(matrix: gl.shared_memory_descriptor) -> None:
-    """With signs, `[channel, rotated channel]`. Butterflies in registers are too long for the instruction cache."""
+    """With signs, `[channel, rotated channel]`. A product with it is far less code than the butterflies."""
     SIZE: gl.constexpr = matrix.shape[0]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     strips = reinterpret(matrix, gl.float16, [SIZE * SIZE // 1024, 16, 64], tile_layout(64, 16, 2))  # as it is stored
