@@ -45,8 +45,10 @@ def enable(model: PreTrainedModel, summary: SummaryDecode | None = None, *, kv_f
     if model.config.is_encoder_decoder and "encoder" in model.config.sub_configs:
         parts["encoder"] = model.config.encoder
     model.set_attn_implementation(dict.fromkeys(parts or [""], hooks.NAME))
-    # A part may hold a copy of the config, which some releases of transformers leave as it was.
-    copies = [module.config for module in modules if type(getattr(module, "config", None)) is type(config)]
+    # A model within it may hold a copy of the config, which some releases of transformers leave as it was.
+    copies = [
+        each.config for each in modules if isinstance(each, PreTrainedModel) and type(each.config) is type(config)
+    ]
     if any(each._attn_implementation != hooks.NAME for each in (config, *copies)):
         raise ValueError(f"{name} has attention of its own, which transformers cannot replace")
     for module in modules:
