@@ -37,17 +37,7 @@ def decode(
     beside: bool,
 ) -> None:
     grid, arguments = (settings.columns, settings.workers, 1), (schedule, inputs, result, parts, picks, int(beside))
-    launch(
-        _hopper_decode,
-        gpu,
-        grid,
-        Options(
-            num_warps=1,
-        ),
-        *arguments,
-        v,
-        settings.low,
-    )
+    launch(_hopper_decode, gpu, grid, Options(num_warps=1), *arguments, v, settings.low)
 
 
 @gluon.jit
