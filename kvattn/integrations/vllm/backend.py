@@ -21,6 +21,9 @@ from kvattn.integrations.vllm.builder import KvattnBuilder  # noqa: E402
 from kvattn.integrations.vllm.layer import KvattnImpl  # noqa: E402
 
 _MAX_HEAD_SIZE = 512
+_COPIED_WHOLE = KVCacheLayout.BLNHC, KVCacheLayout.BLHNC  # vLLM copies a page with its padding
+_UNBROKEN = KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, *_COPIED_WHOLE  # a page is one run of bytes
+_ANY_LAYOUT = *_UNBROKEN, KVCacheLayout.BHLNC, KVCacheLayout.LHBNC
 
 
 class KvattnBackend(AttentionBackend):
@@ -48,18 +51,14 @@ class KvattnBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
-        """Any, unless summaries must follow each page. Then a page has to be one run of bytes.
-
-        vLLM takes the first, unless it is told another. Compact rows are read faster if a head's lie together.
-        """
-        layouts: tuple[KVCacheLayout, ...] = KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
-        if not (summary := settings.current().summary) and not settings.is_compact():
-            return None
-        if not (summary and settings.copies_pages()):  # only in those two does vLLM copy a page with its padding
-            layouts = KVCacheLayout.LBNHC, KVCacheLayout.LBHNC, *layouts
-        if not summary:
-            layouts = *layouts, KVCacheLayout.BHLNC, KVCacheLayout.LHBNC
-        return tuple(sorted(layouts, key=lambda layout: settings.is_compact() and layout.name.endswith("NHC")))
+        """vLLM takes the first, unless it is told another. None leaves the choice to it."""
+        engine = settings.current()
+        layouts: tuple[KVCacheLayout, ...] = _ANY_LAYOUT
+        if engine.summary:  # they follow each page
+            layouts = _COPIED_WHOLE if engine.copies_pages else _UNBROKEN
+        if engine.compact:  # such rows are read faster if a head's lie together
+            return tuple(sorted(layouts, key=lambda layout: layout.name.endswith("NHC")))
+        return layouts if engine.summary else None
 
     @classmethod
     def customize_spec(cls, spec: PageFormat) -> PageFormat:

@@ -50,7 +50,7 @@ class KvattnImpl(AttentionImpl):
         config = get_current_vllm_config()
         if config.diffusion_config is not None:
             raise ValueError("kvattn cannot serve diffusion models, whose steps mix causal requests with others")
-        self._provider, summary, share_prefixes = settings.current()
+        self._provider, summary, share_prefixes, _, copies_pages = settings.current()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         self.attn_type, self.is_encoder = attn_type, attn_type == AttentionType.ENCODER_ONLY
@@ -76,7 +76,7 @@ class KvattnImpl(AttentionImpl):
         self._slopes: torch.Tensor | None = None
         self._layers = config.compilation_config.static_forward_context
         self._kv_view_cache: _Binding | None = None  # vLLM resets an attribute of this name when it frees a cache
-        self._copied_whole = self.spec.summary is not None and settings.copies_pages()
+        self._copied_whole = self.spec.summary is not None and copies_pages
         self.unsummarised: set[int] = set()  # requests, for `arrivals`: vLLM may build a layer's steps in turns
         if alibi_slopes is not None and attn_type != AttentionType.DECODER:
             raise ValueError("kvattn's ALiBi is for decoders: it would favour later keys, where an encoder's must not")

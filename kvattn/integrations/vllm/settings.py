@@ -1,4 +1,4 @@
-"""What the user asked for in `--additional-config '{"kvattn": {...}}'`."""
+"""What the user asked for in `--additional-config '{"kvattn": {...}}'`, and what follows from vLLM's own options."""
 
 import dataclasses
 import difflib
@@ -15,39 +15,27 @@ _SUMMARY_KEYS = ("summary_budget", "summary_block_size", "summary_local_window",
 _KEYS = ("provider", "share_prefixes", *_SUMMARY_KEYS)
 
 
-class UserConfig(NamedTuple):
+class EngineConfig(NamedTuple):
     provider: str = "auto"
     summary: SummaryDecode | None = None
     share_prefixes: bool = True
+    compact: bool = False  # the cache's format
+    copies_pages: bool = False  # as vLLM does for a prefix that ends inside a Mamba model's long page
 
 
-_latest, _copies_pages, _compact = UserConfig(), False, False
+_latest = EngineConfig()
 
 
-def current() -> UserConfig:
+def current() -> EngineConfig:
     """The settings of the engine that is starting.
 
     vLLM sizes pages through class methods, after it has stopped publishing its config. Those calls get the
     settings that the model's layers were just built with.
     """
-    global _latest, _copies_pages, _compact
+    global _latest
     if (config := get_current_vllm_config_or_none()) is not None:
         _latest = read(config)
-        _copies_pages = _is_hybrid(config) and config.cache_config.enable_prefix_caching
-        _compact = config.cache_config.cache_dtype in formats.NAMES
     return _latest
-
-
-def copies_pages() -> bool:
-    """Whether that engine copies pages, as it does for a prefix that ends inside a Mamba model's long page."""
-    current()
-    return _copies_pages
-
-
-def is_compact() -> bool:
-    """Whether that engine's cache is in a compact format."""
-    current()
-    return _compact
 
 
 def has_connector(config: VllmConfig) -> bool:
@@ -55,7 +43,7 @@ def has_connector(config: VllmConfig) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.is_kv_transfer_instance
 
 
-def read(config: VllmConfig) -> UserConfig:
+def read(config: VllmConfig) -> EngineConfig:
     """Raises ValueError for a key or a combination that would otherwise be ignored or go wrong."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     for name in extra.keys() - {"kvattn"}:
@@ -73,7 +61,13 @@ def read(config: VllmConfig) -> UserConfig:
         raise ValueError(f"kvattn's summary decode cannot be combined with {obstacle}")
     if summary:  # so that an answer does not depend on what was drafted
         summary = dataclasses.replace(summary, max_drafts=config.num_speculative_tokens)
-    return UserConfig(given.get("provider", "auto"), summary, given.get("share_prefixes", True))
+    return EngineConfig(
+        given.get("provider", "auto"),
+        summary,
+        given.get("share_prefixes", True),
+        compact=config.cache_config.cache_dtype in formats.NAMES,
+        copies_pages=_is_hybrid(config) and config.cache_config.enable_prefix_caching,
+    )
 
 
 def _summary(arguments: dict[str, Any]) -> SummaryDecode | None:
