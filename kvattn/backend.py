@@ -106,7 +106,10 @@ class AttentionBackend(Handled):
             if metadata.block_table is not None:
                 return self._plan(metadata, out)
             self._unpage(out)
-            return self._unpaged._plan(metadata, out)
+            plan = self._unpaged._plan(metadata, out)
+            if self.spec.rotary and out is None and (keys := plan._step.pages_needed):
+                plan._step.key_places = unpaged.key_places(plan._step, keys)
+            return plan
 
     def _unpage(self, plan: Plan | None) -> None:
         """Hand a static plan that nothing has used to the twin."""

@@ -69,6 +69,7 @@ def unbound(provider, **options):
         ({"causal": False, "window": 20, "soft_cap": 2.0}, False),
         ({"chunk": 24, "kv_format": "int8"}, True),
         ({"rotary": Rotary(1e4, 1 << 16), "dtype": FP32}, True),
+        ({"rotary": Rotary(1e4, 1 << 16), "dtype": FP32}, False),
         ({"summary": SummaryDecode(48, local_window=16, dense_below=0)}, False),
     ],
     ids=str,

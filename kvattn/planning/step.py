@@ -82,6 +82,8 @@ class Step:
     chunk: int | None = None
     spans: torch.Tensor | None = None  # as `spans.py` lists them
     sparse_len: int = 1  # the most new tokens that a request under summary decode may have
+    # As `unpaged.key_places` gives them, for rotary. Only for a step with `lengths`, and never in a static plan.
+    key_places: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @property
     def max_tokens(self) -> int:
