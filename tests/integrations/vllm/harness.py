@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import tokenizers
@@ -53,6 +55,12 @@ def engine(folder, kvattn=None, base=OPTIONS, also=(), **options):
             del llm
             cleanup_dist_env_and_memory()
     gc.collect()
+
+
+def in_a_new_process(function, *arguments):
+    """For an engine that changes torch for good, or has to before CUDA starts."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def save_with_tokenizer(model, folder):

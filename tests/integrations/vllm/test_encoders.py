@@ -19,6 +19,7 @@ from tests.integrations.vllm.harness import (
 
 TEXTS = ["Hi", "Paris is the capital of France.", "Paged attention keeps keys and values in pages. " * 4]
 TEXTS += ["Cats sleep.", "The Seine flows through the French capital."]
+START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>"]
 POOLING = {"runner": "pooling", "skip_tokenizer_init": False, "max_model_len": 64, "max_num_batched_tokens": 64}
 
 
@@ -74,11 +75,29 @@ def test_an_encoders_window_reaches_both_ways(tmp_path):
 
 
 @pytest.mark.checkpoint
-def test_whisper():
+def test_whisper(monkeypatch):
     """Its 1,500 keys are more than its decoder's longest context."""
-    name, rate = models.downloaded("openai/whisper-tiny"), 16_000
-    processor = transformers.AutoProcessor.from_pretrained(name)
-    start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
+    assert_transcribes_as_transformers(models.downloaded("openai/whisper-tiny"), monkeypatch)
+
+
+def test_a_random_whisper(tmp_path, monkeypatch):
+    """For a machine that cannot download."""
+    shape = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    shape = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in shape.items()}
+    ids = dict.fromkeys((f"{name}_token_id" for name in ("pad", "bos", "eos")), 0) | {"decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=64, d_model=64, init_std=0.2, **shape, **ids)
+    config.begin_suppress_tokens = None
+    words = ["<|endoftext|>", *START, *map(str, range(60))]
+    tokenizer = transformers.WhisperTokenizer({word: id for id, word in enumerate(words)}, [])
+    transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer).save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert_transcribes_as_transformers(str(tmp_path), monkeypatch)
+
+
+def assert_transcribes_as_transformers(name, monkeypatch):
+    processor, rate = transformers.AutoProcessor.from_pretrained(name), 16_000
+    start = processor.tokenizer.convert_tokens_to_ids(START)
     seconds = np.arange(rate, dtype=np.float32) / rate
     sounds = [np.sin(pitch * seconds**2) for pitch in (900, 5000)]
     prompts = [
@@ -89,7 +108,10 @@ def test_whisper():
         for sound in sounds
     ]
     sizes = {"max_model_len": 448, "max_num_batched_tokens": 1500, "kv_cache_memory_bytes": 64 << 20}
-    with engine(name, skip_tokenizer_init=False, skip_mm_profiling=True, **sizes, **DECODE_GRAPHS) as llm:
+    options = {"skip_tokenizer_init": False, "skip_mm_profiling": True, "mm_encoder_attn_backend": "TORCH_SDPA"}
+    # On a GPU, the audio encoder's convolutions and vLLM's own choice of its attention would round to TF32.
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    with engine(name, **options, **sizes, **DECODE_GRAPHS) as llm:
         assert kinds(llm) == {("decoder", "CUSTOM"), ("encoder_decoder", "CUSTOM")}
         results = generate(llm, prompts, 4)
     model = reference(transformers.WhisperForConditionalGeneration, name)

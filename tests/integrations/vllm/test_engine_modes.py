@@ -1,6 +1,7 @@
 """Modes of vLLM that ask nothing new of attention, but change its steps or its memory."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,17 @@ from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
 from tests.integrations import models
-from tests.integrations.vllm.harness import CHUNK, DECODE_GRAPHS, assert_matches, engine, generate, layers
+from tests.integrations.vllm import connectors
+from tests.integrations.vllm.harness import (
+    CHUNK,
+    DECODE_GRAPHS,
+    assert_matches,
+    counter,
+    engine,
+    generate,
+    in_a_new_process,
+    layers,
+)
 
 PROMPTS = models.prompts(2 * CHUNK + 9, 1, 40, 31)
 
@@ -40,12 +51,27 @@ def test_requests_with_and_without_a_lora_share_their_steps_and_not_their_pages(
     assert_matches(tuned, [adapted])
 
 
+def test_offloaded_pages_come_back(saved, tmp_path):
+    model = saved("llama")
+    with connectors.connected("OffloadingConnector", tmp_path) as options, engine(model.name_or_path, **options) as llm:
+        computed = generate(llm, PROMPTS, 4)
+        connectors.forget_pages(llm)
+        assert_matches(model, computed + generate(llm, PROMPTS, 4))
+        assert counter(llm, "external_prefix_cache_hits") == (6 + 2 + 1) * 16
+
+
+def before_and_after_sleep(folder):
+    with engine(folder, enable_sleep_mode=True) as llm:
+        before = generate(llm, PROMPTS)
+        # vLLM asserts that the card's free memory has not fallen, which another process can make false.
+        with mock.patch.object(torch.accelerator, "get_memory_info", return_value=torch.accelerator.get_memory_info()):
+            llm.sleep(level=1)
+        llm.wake_up()
+        return before + generate(llm, PROMPTS)
+
+
 @pytest.mark.gpu
 def test_answers_are_the_same_after_sleep(saved):
     """vLLM discards the cache's memory, and maps new memory at its address. ALiBi's slopes must outlive that."""
     model = saved("bloom")
-    with engine(model.name_or_path, enable_sleep_mode=True) as llm:
-        assert_matches(model, generate(llm, PROMPTS))
-        llm.sleep(level=1)
-        llm.wake_up()
-        assert_matches(model, generate(llm, PROMPTS))
+    assert_matches(model, in_a_new_process(before_and_after_sleep, model.name_or_path))

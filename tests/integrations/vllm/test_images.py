@@ -86,6 +86,7 @@ def test_an_images_tokens_see_each_other(tmp_path, make):
         for offset in offsets:
             prompt[offset : offset + 4] = [IMAGE] * 4
     options = {"limit_mm_per_prompt": {"image": 2, "video": 0}, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
+    options |= {"mm_encoder_attn_backend": "TORCH_SDPA"}  # on a GPU, vLLM's own choice would round to TF32
     options |= save_with_tokenizer(model, tmp_path)
     if make is gemma3:  # vLLM knows its vision tower by the names in Google's checkpoints
         weights = load_file(file := tmp_path / "model.safetensors")

@@ -15,6 +15,7 @@ from tests.integrations.vllm.harness import (
     chosen,
     engine,
     generate,
+    in_a_new_process,
     layers,
     step_of,
 )
@@ -56,10 +57,17 @@ def test_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved):
             assert torch.equal(attend_in_chunks(layer, builder, qkv, [0, 1, 38, 39, LONG - 1, LONG], 7), whole)
 
 
+def together_and_alone(folder, prompts):
+    with engine(folder, dtype="bfloat16", enable_prefix_caching=False) as llm:
+        return generate(llm, prompts, 16), [generate(llm, [prompt], 16)[0] for prompt in prompts]
+
+
 @pytest.mark.gpu
 def test_log_probabilities_have_the_same_bits_alone_and_in_a_batch(saved):
-    prompts = models.prompts(300, 5, 77, 130)
-    options = {"dtype": "bfloat16", "enable_prefix_caching": False}
-    with engine(saved("llama", head_dim=128).name_or_path, **options) as llm:
-        for prompt, together in zip(prompts, generate(llm, prompts, 16), strict=True):
-            assert torch.equal(chosen(generate(llm, [prompt], 16)[0])[1], chosen(together)[1])
+    """With Llama-3-8B's heads. Among others, a prompt is also cut at other places."""
+    model = saved("llama", num_attention_heads=32, num_key_value_heads=8, head_dim=128)
+    results = in_a_new_process(together_and_alone, model.name_or_path, models.prompts(300, 5, 77, 130))
+    for together, alone in zip(*results, strict=True):
+        (tokens, values), (tokens_alone, values_alone) = chosen(together), chosen(alone)
+        assert tokens == tokens_alone
+        assert torch.equal(values, values_alone)

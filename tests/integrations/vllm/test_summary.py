@@ -7,6 +7,7 @@ from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 from kvattn import SummaryDecode
 from kvattn.integrations.transformers import enable
 from tests.integrations import models
+from tests.integrations.vllm import connectors
 from tests.integrations.vllm.harness import (
     CHUNK,
     DECODE_GRAPHS,
@@ -84,19 +85,13 @@ def test_a_prompts_last_chunk_of_one_token_is_dense(saved):
         assert_matches(model, generate(llm, models.prompts(3 * CHUNK + 1), 1))
 
 
-@pytest.mark.parametrize("name", ["ExampleConnector", pytest.param("OffloadingConnector", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["ExampleConnector", "OffloadingConnector"])
 def test_pages_from_a_connector_get_their_summaries(saved, tmp_path, name):
     """Each prompt is stored, and then loaded into pages that have held nothing."""
     model, prompts = saved("llama"), models.prompts(12 * 16 + 2, 150)
-    connector = {"kv_connector": name, "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path), "cpu_bytes_to_use": 16 << 20}
-    options = {"kv_transfer_config": connector, "max_num_batched_tokens": 512, **DECODE_GRAPHS}
-    with engine(model.name_or_path, SETTINGS, **options) as llm:
+    with connectors.connected(name, tmp_path) as options, engine(model.name_or_path, SETTINGS, **options) as llm:
         computed = generate(llm, prompts, 6)
-        assert llm.reset_prefix_cache()
-        with torch.inference_mode():
-            for layer in layers(llm):
-                layer.kv_cache.untyped_storage().fill_(0)
+        connectors.forget_pages(llm)
         loaded = generate(llm, prompts, 6)
         assert counter(llm, "external_prefix_cache_hits") == 12 * 16 + 9 * 16
     assert [chosen(result)[0] for result in loaded] == [chosen(result)[0] for result in computed]
