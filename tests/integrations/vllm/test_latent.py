@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 
+from kvattn.integrations.vllm.latent import builder
 from tests.integrations import models
 from tests.integrations.vllm import harness
 from tests.integrations.vllm.harness import DECODE_GRAPHS, assert_matches, builders, counter, errors, generate
@@ -52,6 +53,20 @@ def test_chunked_prompts_and_prefix_hits_give_eager_log_probabilities(saved, mon
             assert (hit.num_cached_tokens, miss.num_cached_tokens) == (160, 0)
             assert [rows for rows, _ in expanded] == [145, 70, 70, 70] * 2
             assert_matches(model, [hit, miss])
+
+
+def test_on_hopper_a_longer_chunk_is_absorbed_if_its_context_is_long(saved, monkeypatch):
+    """Whichever provider is here takes Hopper's figure."""
+    model, hopper = save(saved, "deepseek_v3"), builder._TOKENS_PER_EXPANSION["hopper"]
+    monkeypatch.setattr(builder, "_TOKENS_PER_EXPANSION", dict.fromkeys(["torch", "triton"], hopper))
+    prefix, short, long, other = models.prompts(128, 100, 300, 100)
+    with engine(model, block_size=None, max_num_batched_tokens=512) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.block_size == 64
+        generate(llm, [prefix], 1)
+        with counting("attend") as absorbed, counting("attend_ragged") as expanded:
+            assert_matches(model, generate(llm, [prefix + long, prefix + short], 1) + generate(llm, [other], 1))
+    assert [rows for rows, _ in absorbed] == [100] * 2
+    assert [rows for rows, _ in expanded] == [300] * 4 + [100] * 2
 
 
 def test_an_fp8_cache_rounds_with_the_layers_scale(saved):

@@ -1,8 +1,6 @@
 """kvattn beside the latent backend that vLLM would choose, in bfloat16 and with CUDA graphs, on the same weights."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -51,8 +49,7 @@ def answers(folder, options, rounds, environment):
 
 
 def in_a_new_process(model, options, rounds, **environment):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(answers, model.name_or_path, options, rounds, environment).result()
+    return harness.in_a_new_process(answers, model.name_or_path, options, rounds, environment)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +67,8 @@ def test_log_probabilities_are_as_close_to_float32_as_the_default_backends(saved
     model = save(saved, kind, **SHAPE | (INDEXER if kind == "deepseek_v32" else {}))
     if "speculative_config" in options:
         add_mtp_layer(model)
-    rounds = [PROMPTS] * 2  # the second hits the prefix cache
+    # The later rounds hit the prefix cache. The last adds chunks that are absorbed only because of it.
+    rounds = [PROMPTS, PROMPTS, [PROMPTS[0] + PROMPTS[7], PROMPTS[5] + PROMPTS[3][:100]]]
     _, default, theirs = in_a_new_process(model, options, rounds)
     graphs, used, ours = in_a_new_process(model, options | {"attention_backend": "CUSTOM"}, rounds)
     assert graphs

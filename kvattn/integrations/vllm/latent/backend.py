@@ -38,6 +38,11 @@ class LatentBackend(_Backend):
         return LatentBuilder
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """A page is then one tile of the Hopper kernel, and one copy. vLLM also has fewer pages to keep track of."""
+        return 64
+
+    @classmethod
     def supports_non_causal(cls) -> bool:
         return True
 

@@ -29,10 +29,13 @@ from kvattn import AttentionBackend
 from kvattn.integrations.vllm import logs
 from kvattn.integrations.vllm.latent.layer import LatentImpl
 from kvattn.integrations.vllm.latent.planner import Absorbed, AbsorbedPlanner
+from kvattn.integrations.vllm.steps import cached_lens
 
-# At DeepSeek's sizes, expanding a long context takes more arithmetic than absorbing up to 170 new tokens.
-# This stays well short of that, since the absorbed rows are too wide for the fastest prefill kernel.
+# At DeepSeek's sizes, expanding a cached key takes the arithmetic that absorbing adds for 170 new tokens. This stays
+# well short of that, since the absorbed rows are too wide for the portable prefill kernel to be fast.
 _LONGEST_ABSORBED = 64
+# Hopper's kernel is fast on them, and there moving the expanded keys takes longer than their arithmetic.
+_TOKENS_PER_EXPANSION = {"hopper": 384}
 
 
 @dataclass
@@ -61,6 +64,7 @@ class _Builder(AttentionMetadataBuilder):
         impls = [vllm_config.compilation_config.static_forward_context[name].impl for name in layer_names]
         backends = [impl.backend(kv_cache_spec.block_size, device) for impl in impls]
         kinds, first = dict.fromkeys(backends), impls[0]
+        self._provider = backends[0]._maker.provider
         self._planner = AbsorbedPlanner(kinds, vllm_config, first.shard, first.is_sparse)
         self._savings = None if first.is_sparse else logs.savings()  # a plan does not know of the picks
         self.reorder_batch_threshold = max(self._longest_absorbed(), max_decode_query_len(vllm_config))
@@ -109,6 +113,22 @@ class LatentBuilder(_Builder, MLACommonMetadataBuilder):
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, metadata_cls=LatentMetadata, supports_dcp_with_varlen=True
         )
+        self._always_absorbed = self.reorder_batch_threshold
+        self._expansion = _TOKENS_PER_EXPANSION.get(self._provider, 0) if self.dcp_world_size == 1 else 0
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Any:
+        """vLLM sorts a step's requests by their new tokens, and absorbs those up to the threshold."""
+        step, self.reorder_batch_threshold = common_attn_metadata, self._always_absorbed
+        if self._expansion and step.max_query_len > self._always_absorbed:
+            self.reorder_batch_threshold = max(self._always_absorbed, self._longest_worth_absorbing(step))
+        return super().build(common_prefix_len, step, fast_build)
+
+    def _longest_worth_absorbing(self, step: CommonAttentionMetadata) -> int:
+        """Absorbing costs more for each key that each new token sees, and expanding for each cached key."""
+        chunks = zip(step.query_start_loc_cpu.diff().tolist(), cached_lens(step).tolist(), strict=False)
+        return max((new for new, cached in chunks if new * (cached + new // 2) < self._expansion * cached), default=0)
 
 
 class SparseBuilder(_Builder, SparseMLACommonMetadataBuilder):

@@ -1,7 +1,7 @@
 """One latent layer of a vLLM model. vLLM rotates, absorbs and expands: kvattn stores and attends."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from vllm import envs
@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopkIndicesBuffer
 
 from kvattn import AttentionBackend, AttentionSpec, PagedKVCache
+from kvattn.common import checks
 from kvattn.integrations.vllm import pages, settings
 from kvattn.integrations.vllm.latent import prefill
 from kvattn.integrations.vllm.layer import shared_backend
@@ -27,7 +28,7 @@ class _Binding(NamedTuple):
 
 
 class LatentImpl(MLACommonImpl):
-    """The inherited `forward_mha` runs expanded prompts, on whichever prefill backend is set."""
+    """`forward_mha` runs expanded prompts, on whichever prefill backend is set."""
 
     can_return_lse_for_decode = True
     supports_dcp = True
@@ -93,6 +94,34 @@ class LatentImpl(MLACommonImpl):
             k = kv_c_normed.unsqueeze(1), k_pe.flatten(1).unsqueeze(1)
             backend.write(0, k, None, slot_mapping=slot_mapping.flatten(), cache=cache)
 
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: Any,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """Prompts with no context go straight into `output`, where vLLM would copy them there."""
+        prompts = attn_metadata.prefill
+        if prompts.chunked_context or not isinstance(prompts.prefill_backend, prefill.ExpandedPrefill):
+            super().forward_mha(q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale)
+            return
+        heads = self.kv_b_proj(kv_c_normed)[0].view(len(q), self.num_heads, -1)
+        k_nope, v = heads.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+        k, out = self._concat_k_nope_k_pe(k_nope, k_pe), output.view(v.shape)
+        prompts.prefill_backend.run_prefill_new_tokens(q, k, v, False, out, output_scale)
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        """torch copies a strided tensor an element at a time, so it is given wider elements."""
+        parts = k_nope, k_pe
+        if self._use_flashinfer_concat_mla_k or k_pe.dtype != k_nope.dtype or not all(map(_in_whole_words, parts)):
+            return cast(Tensor, super()._concat_k_nope_k_pe(*parts))
+        return cast(Tensor, super()._concat_k_nope_k_pe(*(x.view(torch.int64) for x in parts))).view(k_nope.dtype)
+
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
@@ -137,3 +166,7 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
     def _picked(self, tokens: int) -> Tensor:
         picked: Tensor = self.topk_indices_buffer[:tokens]
         return self.shard.places(picked) if self.dcp_world_size > 1 else picked
+
+
+def _in_whole_words(x: Tensor) -> bool:
+    return x.stride(-1) == 1 and x.shape[-1] > 0 and x.shape[-1] * x.itemsize % 8 == 0 and checks.is_aligned(x)
