@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -71,16 +73,19 @@ LOADS = {
     "long": Load("4 x (32k + 128 new)", 1, 4, 0, 32768, 128),
     "agents": Load("64 share 16k, 128 new", 1, 64, 16384, 128, 128),
     "rollouts": Load("8 groups of 16 share 4k, 256 new", 8, 16, 4096, 1, 256),
-    "step": Load("one decode step of 6 x 64k", 1, 6, 0, 65536, 256, one_step=True),
+    "step": Load("one decode step of 6 x 64k", 1, 6, 0, 65536, 80, one_step=True),
 }
 BACKENDS: dict[str, dict[str, Any]] = {
     "default": {},
     "fa3": {"attention_backend": "FLASH_ATTN"},
+    "flashmla": {"attention_backend": "FLASHMLA"},
     "kvattn": {"attention_backend": "CUSTOM"},
     "kvattn-unshared": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"share_prefixes": False}}},
+    "kvattn-page16": {"attention_backend": "CUSTOM", "block_size": 16},
     "kvattn-k6v4": {"attention_backend": "CUSTOM", "kv_cache_dtype": "k6v4"},
     "kvattn-summary": {"attention_backend": "CUSTOM", "additional_config": {"kvattn": {"summary_budget": 4096}}},
 }
+BACKENDS["kvattn-k6v4-summary"] = BACKENDS["kvattn-k6v4"] | BACKENDS["kvattn-summary"]
 
 _llm: Any = None  # each engine has a process to itself
 
@@ -107,7 +112,7 @@ def _start(model: Model, layers: int, options: dict[str, Any]) -> None:
 
 def engine_options(model: Model, loads: list[Load], layers: int, compiled: bool, summaries: bool) -> dict[str, Any]:
     """What every backend's engine is given. A cache of fixed size lets several engines share the card."""
-    tokens = max(CONTEXT, *(load.groups * load.shared + load.requests * (load.own + load.new + 16) for load in loads))
+    tokens = max(CONTEXT, *(load.groups * load.shared + load.requests * (load.own + load.new + 64) for load in loads))
     return {
         "dtype": "bfloat16",
         "max_num_seqs": max(load.requests for load in loads),
@@ -128,6 +133,7 @@ def _seconds(load: Load, seed: int) -> float:
     rows = torch.cat([prefixes.repeat_interleave(load.size, 0), endings], 1).tolist()
     prompts = [{"prompt_token_ids": row} for row in rows]
     sampling = SamplingParams(max_tokens=load.new, ignore_eos=True, temperature=0)
+    gc.collect()  # or an earlier pass's garbage is collected in some timings and not in others
     if load.one_step:
         return _seconds_per_step(prompts, sampling)
     begin = time.perf_counter()
@@ -141,15 +147,43 @@ def _seconds(load: Load, seed: int) -> float:
 
 
 def _seconds_per_step(prompts: list[dict[str, list[int]]], sampling: Any) -> float:
-    """The median of the steps in which every request decodes."""
+    """The median of the steps in which every request decodes.
+
+    The prompts would take twenty times as long as those steps, so the model skips them, and their pages hold noise.
+    """
     engine, seconds = _llm.llm_engine, []
+    model = engine.model_executor.driver_worker.model_runner.model
+    _fill_cache(engine.vllm_config)
     for index, prompt in enumerate(prompts):
         engine.add_request(str(index), prompt, sampling)
+    width, dtype = engine.model_config.get_hidden_size(), engine.model_config.dtype
+
+    def skip(_: object, positions: torch.Tensor, **others: Any) -> torch.Tensor:
+        return positions.new_zeros(len(positions), width, dtype=dtype)
+
+    with mock.patch.object(type(model), "__call__", skip):
+        while engine.has_unfinished_requests() and len(engine.step()) < len(prompts):
+            pass
     while engine.has_unfinished_requests():
         begin = time.perf_counter()
         if len(engine.step()) == len(prompts):
             seconds.append(time.perf_counter() - begin)
     return statistics.median(seconds)
+
+
+@torch.inference_mode()
+def _fill_cache(config: Any) -> None:
+    """Through each backend's own write, so that its format and its summaries are as a prompt would leave them."""
+    cache, dtype = config.cache_config, config.model_config.dtype
+    for layer in config.compilation_config.static_forward_context.values():
+        device, write = layer.kv_cache.device, layer.impl.do_kv_cache_update
+        for slots in torch.arange(cache.num_gpu_blocks * cache.block_size, device=device).split(1 << 16):
+            k, v = torch.randn(2, len(slots), layer.num_kv_heads, layer.head_size, dtype=dtype, device=device)
+            if config.model_config.use_mla:
+                latent, rotary = k[:, 0, : layer.kv_lora_rank], k[..., layer.kv_lora_rank :]
+                write(latent, rotary, layer.kv_cache, slots, layer.kv_cache_dtype, layer._k_scale)
+            else:
+                write(layer, k, v, layer.kv_cache, slots)
 
 
 def _take_turns(
@@ -160,7 +194,7 @@ def _take_turns(
         engine.submit(_seconds, load._replace(new=2), seed).result()  # to warm up
         alone = engine.submit(_seconds, load._replace(new=1), seed + 1).result()
         print(f"{load.title}, {backend}: prompts alone {alone:.4f} s", flush=True)
-    for turn in range(1 if load.one_step else rounds):
+    for turn in range(rounds):
         for backend in list(engines)[:: -1 if turn % 2 else 1]:
             seconds = engines[backend].submit(_seconds, load, seed + 2 + turn).result()
             print(f"{load.title}, {backend}: {seconds:.4f} s", flush=True)
@@ -208,8 +242,9 @@ def main() -> None:
         "--backends", nargs="+", choices=BACKENDS, help="default: vLLM's own for that model, and kvattn"
     )
     parser.add_argument("--layers", type=int, default=32, help="fewer, for a quick look or a card under 80 GB")
-    parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each load but step")
+    parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each load")
     parser.add_argument("--compiled", action="store_true", help="vLLM's default mode, not decode graphs alone")
+    parser.add_argument("--invariant", action="store_true", help="every backend under VLLM_BATCH_INVARIANT")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the table")
     args = parser.parse_args()
     if min(args.layers, args.rounds) < 1:
@@ -219,13 +254,15 @@ def main() -> None:
 
     model, loads = MODELS[args.model], {name: LOADS[name] for name in args.loads}
     names = args.backends or [model.peer, "kvattn"]
-    common = engine_options(model, list(loads.values()), args.layers, args.compiled, "kvattn-summary" in names)
+    summaries = any(name.endswith("summary") for name in names)
+    common = engine_options(model, list(loads.values()), args.layers, args.compiled, summaries)
+    invariant = args.invariant or os.environ.get("VLLM_BATCH_INVARIANT") == "1"
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))  # for the engines' processes
     backends = {name: common | BACKENDS[name] for name in names}
     each = common["kv_cache_memory_bytes"] + args.layers * model.layer_bytes + OTHER_BYTES
     at_once = max(torch.cuda.get_device_properties(0).total_memory // each, 1)
-    setting = (
-        f"{report.setting()}; {args.model}, {args.layers} layers; engines up at once: {min(at_once, len(backends))}"
-    )
+    shape = f"{args.model}, {args.layers} layers{', batch invariant' * invariant}"
+    setting = f"{report.setting()}; {shape}; engines up at once: {min(at_once, len(backends))}"
     times: dict[str, dict[str, list[float]]] = {load: {backend: [] for backend in backends} for load in loads}
     args.out.mkdir(parents=True, exist_ok=True)
     for load, backend, seconds in measure(model, loads, backends, args.layers, args.rounds, at_once):
