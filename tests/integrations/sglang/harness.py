@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from unittest import mock
@@ -29,6 +30,11 @@ OPTIONS = {
     "watchdog_timeout": 900,
 }
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+SUMMARY_VARIABLES = {
+    "KVATTN_SUMMARY_BUDGET": "96",
+    "KVATTN_SUMMARY_LOCAL_WINDOW": "16",
+    "KVATTN_SUMMARY_DENSE_BELOW": "0",
+}
 
 
 def generate(engine, batches):
@@ -59,7 +65,10 @@ def answer(folder, *batches, use=generate, plugins=(), environment=None, forks=n
         import sglang.srt.entrypoints.engine
         import sglang.srt.models.registry  # noqa: F401
     environment = choose(*plugins) | (environment or {})
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork" if forks else "spawn")) as pool:
+    context = multiprocessing.get_context("fork" if forks else "spawn")
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, context) as pool:
+        # Torch's TCP store would listen on every interface, at a port that another engine may have picked too.
+        environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
         return pool.submit(_serve, folder, options, environment, forks, use, batches).result()
 
 

@@ -10,7 +10,7 @@ from kvattn.integrations.sglang.batch import parents
 from tests.integrations import models
 from tests.integrations.sglang import drafts, graph_hooks
 from tests.integrations.sglang.harness import answer, assert_matches, assert_refused
-from tests.integrations.sglang.test_latent import MODELS
+from tests.integrations.sglang.latent_models import MODELS
 
 
 @pytest.mark.parametrize(

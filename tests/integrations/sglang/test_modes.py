@@ -15,8 +15,8 @@ from kvattn.integrations.sglang.layer import spec_of
 from kvattn.integrations.sglang.settings import Settings
 from tests.integrations import models
 from tests.integrations.sglang.harness import answer, assert_matches, expected_logprobs, generate, logprobs
+from tests.integrations.sglang.latent_models import MODELS
 from tests.integrations.sglang.plugins import replace_backend
-from tests.integrations.sglang.test_latent import MODELS
 
 SCALES = [(0.02, 0.7), (0.03, 0.11)]  # each layer's, for keys and for values
 

@@ -14,11 +14,10 @@ from kvattn.integrations.sglang.settings import summary_from
 from kvattn.integrations.transformers import enable
 from tests.integrations import models
 from tests.integrations.sglang import drafts, graph_hooks
-from tests.integrations.sglang.harness import answer, assert_refused, expected_logprobs, logprobs
+from tests.integrations.sglang.harness import SUMMARY_VARIABLES, answer, assert_refused, expected_logprobs, logprobs
 from tests.integrations.sglang.plugins import hurry_the_log_line
 
 SUMMARY = SummaryDecode(96, local_window=16, dense_below=0)
-VARIABLES = {"KVATTN_SUMMARY_BUDGET": "96", "KVATTN_SUMMARY_LOCAL_WINDOW": "16", "KVATTN_SUMMARY_DENSE_BELOW": "0"}
 
 
 def store_ahead_of_the_backend():
@@ -41,7 +40,7 @@ def store_ahead_of_the_backend():
 def test_decodes_are_sparse_and_prompts_are_not(saved, capfd, kind, plugins):
     model, (long, ending, short) = saved(kind), models.prompts(6 * 48 + 1, 30, 20)  # the first ends in a chunk of one
     prompts = [long, long[:200] + ending, short]
-    options = {"environment": VARIABLES, "plugins": [*plugins, hurry_the_log_line], "log_level": "info"}
+    options = {"environment": SUMMARY_VARIABLES, "plugins": [*plugins, hurry_the_log_line], "log_level": "info"}
     results = answer(model.name_or_path, prompts[:1], prompts[1:], **options)
     lines = re.findall(r"summaries saved ([\d.]+)% of the keys; about ([\d.]+)% of the", capfd.readouterr().err)
     assert 40 < max(float(saved) for saved, _ in lines) < 100 * (1 - 80 / 297)
@@ -52,9 +51,9 @@ def test_decodes_are_sparse_and_prompts_are_not(saved, capfd, kind, plugins):
 
 def test_a_draft_models_chains_change_no_sparse_answer(saved):
     model, prompts = saved("llama", num_attention_heads=2, num_key_value_heads=1), models.prompts(140, 9)
-    options = {"environment": VARIABLES, "plugins": [drafts.install, graph_hooks.install], "chunked_prefill_size": -1}
+    options = {"environment": SUMMARY_VARIABLES, "plugins": [drafts.install, graph_hooks.install]}
     drafter = drafts.from_a_model(model.name_or_path) | {"speculative_draft_attention_backend": "triton"}
-    results = answer(model.name_or_path, prompts, **options, **drafter)
+    results = answer(model.name_or_path, prompts, chunked_prefill_size=-1, **options, **drafter)
     assert_sparse(model, prompts, results)
     assert results[0]["meta_info"]["spec_verify_ct"] < 7  # so a sparse draft was accepted
 
@@ -72,7 +71,7 @@ def assert_sparse(model, prompts, results):
 
 
 def test_its_settings_are_read_from_the_environment():
-    assert summary_from(VARIABLES) == SUMMARY
+    assert summary_from(SUMMARY_VARIABLES) == SUMMARY
     assert summary_from({"KVATTN_CHECK": "1"}) is None
 
 
@@ -99,5 +98,5 @@ def test_a_bad_setting_is_refused(variables, message):
 )
 def test_an_engine_whose_pages_would_lack_summaries_is_refused(saved, capfd, options, message):
     assert_refused(
-        capfd, message, saved("llama").name_or_path, environment=VARIABLES, plugins=[drafts.install], **options
+        capfd, message, saved("llama").name_or_path, environment=SUMMARY_VARIABLES, plugins=[drafts.install], **options
     )
