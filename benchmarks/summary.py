@@ -8,13 +8,14 @@ import torch
 
 from benchmarks import report
 from benchmarks.cases import DTYPE, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Case, Workload
-from benchmarks.contestants import PEERS, Run, compact_backend, device_metadata, kvattn, missing
+from benchmarks.contestants import PEERS, Run, compact_backend, device_metadata, kvattn, missing, static_plan
 from benchmarks.scoreboard import OUR_WORST_ERROR, PEER_WORST_ERROR
 from benchmarks.timing import microseconds_per_layer
 from kvattn import AttentionBackend, AttentionMetadata, AttentionSpec, PagedKVCache, SummaryDecode
 
 K = 1024
 LONG = [(1, 128 * K, 4096), (8, 32 * K, 2048), (8, 128 * K, 4096)]  # requests, keys, budget
+SHARED = [(8, 32 * K, 2048), (8, 128 * K, 4096), (32, 128 * K, 4096)]  # each with 1k keys of its own
 SHORT = [(1, 4 * K), (16, K), (64, 4 * K)]
 
 
@@ -22,20 +23,20 @@ def decodes(requests: int, keys: int, new: int = 1) -> Workload:
     return Workload(Case(f"{requests}x{keys / K:g}k", [(new, keys)] * requests))
 
 
-def backend_for(work: Workload, summary: SummaryDecode | None) -> AttentionBackend:
-    spec = AttentionSpec(Q_HEADS, KV_HEADS, HEAD_DIM, DTYPE, summary=summary)
+def backend_for(work: Workload, summary: SummaryDecode | None, **options: bool) -> AttentionBackend:
+    spec = AttentionSpec(Q_HEADS, KV_HEADS, HEAD_DIM, DTYPE, summary=summary, **options)
     backend = AttentionBackend.from_cache(spec, PagedKVCache.wrap(*zip(*work.layers, strict=True)))
     for layer in range(len(work.layers) if summary else 0):
         backend.refresh_summaries(layer, work.page_ids)
     return backend
 
 
-def sparse(work: Workload, summary: SummaryDecode, kv_format: str | None = None) -> Run:
+def sparse(work: Workload, summary: SummaryDecode, kv_format: str | None = None, **options: bool) -> Run:
     """Also checks the output, against the torch provider's attention to the blocks that were chosen."""
-    backend = compact_backend(work, kv_format, summary=summary) if kv_format else backend_for(work, summary)
+    backend = compact_backend(work, kv_format, summary=summary) if kv_format else backend_for(work, summary, **options)
     reference = AttentionBackend.from_cache(backend.spec, backend.cache, "torch")
-    plan = backend.plan(device_metadata(work))
-    _, blocks, _ = backend.summary_decode(0, work.q, plan, return_selection=True)
+    plan = backend.plan(device_metadata(work), out=static_plan(backend, work))
+    blocks = backend.summary_decode(0, work.q, plan, return_selection=True)[1][: len(work.q)]
     want = reference.summary_decode(0, work.q, reference.plan(work.host_metadata()), selected=blocks).float()
     if not (error := (backend.attend(0, work.q, plan) - want).norm() / want.norm()) <= OUR_WORST_ERROR:
         sys.exit(f"error: summary decode of {work.case.name} has a relative error of {error:.1e}")
@@ -49,7 +50,7 @@ def sparse_drafts(work: Workload, budget: int) -> Run:
         backend_for(work, SummaryDecode(budget, max_drafts=new - 1)),
         backend_for(work, SummaryDecode(budget)),
     )
-    plan, last = backend.plan(device_metadata(work)), slice(new - 1, None, new)
+    plan, last = backend.plan(device_metadata(work), out=static_plan(backend, work)), slice(new - 1, None, new)
     alone = plain.plan(AttentionMetadata(range(requests + 1), work.kv_lens, work.table))
     want = plain.attend(0, work.q[last], alone).float()
     errors = (backend.attend(0, work.q, plan)[last] - want).norm(dim=2) / want.norm(dim=2)
@@ -106,6 +107,27 @@ def compact() -> str:
     return "From `k6v4`:\n\n" + _long_requests(1, lambda work, budget: sparse(work, SummaryDecode(budget), "k6v4"))
 
 
+def shared() -> str:
+    rows = []
+    for requests, keys, budget in SHARED:
+        work = Workload(Case(f"{requests} share {keys // K}k", [(1, keys + K)] * requests, shared=((1, keys),)))
+        runs = {
+            "on": sparse(work, SummaryDecode(budget)),
+            "off": sparse(work, SummaryDecode(budget), share_prefixes=False),
+        }
+        times = microseconds_per_layer(runs | {"dense": kvattn(work)}, len(work.layers))
+        rows.append(
+            [
+                work.case.name,
+                str(budget),
+                *(f"{time:.1f}" for time in times.values()),
+                f"{times['off'] / times['on']:.2f}",
+            ]
+        )
+    header = ["Summary `attend`, µs", "With sharing off, µs", "Dense, with sharing, µs", "Ratio to sharing off"]
+    return report.markdown(["Case", "Budget", *header], rows)
+
+
 def crossover() -> str:
     multiples, rows = (1.5, 2, 3, 4, 6), []
     for requests, budget in ((1, 1024), (1, 4096), (1, 16384), (8, 1024), (8, 4096), (32, 1024)):
@@ -140,7 +162,7 @@ def upkeep() -> str:
     return report.markdown(["Summarising 16k tokens, µs", "Their attention, µs", "Time", "Memory"], [cells])
 
 
-TABLES = {table.__name__: table for table in (speed, drafts, compact, crossover, short, upkeep)}
+TABLES = {table.__name__: table for table in (speed, drafts, compact, shared, crossover, short, upkeep)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)

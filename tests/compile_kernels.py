@@ -24,7 +24,7 @@ TARGETS = {
 KERNELS = {"_deal", "_claim", "_write", "_decode", "_merge", "_prefill", "_merge_states", "_build", "_score", "_select"}
 KERNELS |= {"_write_latent", "_attend_picked", "_merge_picked", *launch_ops.KERNELS}
 
-HOPPER_KERNELS = {"_hopper_prefill", "_hopper_decode", "_hopper_latent"}
+HOPPER_KERNELS = {"_hopper_prefill", "_hopper_decode", "_hopper_latent", "_hopper_score"}
 
 
 def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, spans=False, **options):
@@ -47,8 +47,8 @@ def serve(spec, query_lens, *, page_size=16, mask=False, tree=False, spans=False
         backend.forward(0, q, k, None if spec.latent else v, plan, **options)
 
 
-def serve_summaries(spec, page_size, **options):
-    backend = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=page_size, device="cpu", provider="triton")
+def serve_summaries(spec, page_size, provider="triton", **options):
+    backend = AttentionBackend(spec, num_layers=1, num_pages=1, page_size=page_size, device="cpu", provider=provider)
     q, k = (torch.zeros(1, heads, spec.head_dim, dtype=spec.dtype) for heads in (spec.num_q_heads, spec.num_kv_heads))
     plan = backend.plan(AttentionMetadata([0, 1], [1], [[0]]))
     backend.write(0, k, k, plan)
@@ -150,6 +150,7 @@ def compile_for(target, public=False):
                 wide = AttentionSpec(8, 2, dim, torch.bfloat16, kv_dtype=kv_dtype)
                 serve(wide, (1, 100), mask=True, alibi_slopes=per_head)
             serve_summaries(replace(llama, summary=SummaryDecode(4096, max_drafts=3)), 16)
+            serve_summaries(replace(llama, summary=SummaryDecode(4096, max_drafts=1)), 16, "hopper")
             serve(llama, (100,), provider="hopper")
             serve(replace(llama, chunk=50), (1, 100), spans=True, out_scale=torch.ones(1), provider="hopper")
             serve(AttentionSpec(7, 1, 192, torch.bfloat16, value_dim=128), (1, 100), provider="hopper")

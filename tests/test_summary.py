@@ -89,6 +89,8 @@ VARIANTS = {
     "float32, odd heads": {"heads": (7, 1), "dim": 40, "value_dim": 24, "dtype": FP32},
     "no groups": {"heads": (2, 2), "dim": 128},
     "a large group": {"heads": (71, 1), "dim": 16},
+    "a group of seven, heads of 96": {"heads": (7, 1), "dim": 96, "dtype": FP16},
+    "a group in two passes": {"heads": (20, 1)},
     "wide heads": {"heads": (2, 1), "dim": 256},
     "pages of three blocks": {"page_size": 48},
     "blocks of 5": {"page_size": 10, "summary": SummaryDecode(41, block_size=5, local_window=1, dense_below=0)},

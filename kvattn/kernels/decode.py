@@ -61,8 +61,9 @@ def _decode(
     rule, chains, piece = read_rule(schedule, V), header(schedule, records.CHAINS), read_piece(schedule, worker)
     chain = worker
     if (beside == 0) & (chain < chains):
-        if V.overlap and picks is None:
-            prefetch(inputs, piece.request.index, piece.begin, piece.end, kv_head, V)
+        if V.overlap:
+            end = piece.end if picks is None else tl.where(piece.rank == NONE, piece.end, 0)  # picks are not known yet
+            prefetch(inputs, piece.request.index, piece.begin, end, kv_head, V)
         await_inputs(V.overlap)
 
     # Tall pieces come first. Each height has a branch of its own, or what is hoisted out of both would be spilled.
@@ -117,7 +118,7 @@ def _attend(
 ) -> None:
     kv_head = first_head // V.group
     if picks is not None:
-        piece, listing, picked = pieces.with_picks(piece, picks, inputs.table, kv_head, V, T)
+        piece, listing, picked = pieces.with_picks(schedule, piece, picks, inputs.table, kv_head, V, T)
 
     new, head, live = pieces.find_rows(piece, first_head, tl.arange(0, T.rows), 2**31 - 1, V, T)
     sight = pieces.any_sight(schedule, rule, inputs, piece, new, live)

@@ -42,7 +42,7 @@ def _prefill(
     if number >= header(schedule, records.LONG_PIECES):
         return
     rule = read_rule(schedule, V)
-    piece, kv_head = pieces.find_long_piece(schedule, rule, inputs.masks.spans, number, V, T)
+    piece, kv_head = pieces.find_long_piece(schedule, rule, inputs.masks.spans, number, V, T, tl.arange(0, 32))
     request, first = piece.request, pieces.new_token(piece, first_row, T)
     if first >= request.q_len:
         return

@@ -107,7 +107,7 @@ def sharing_obstacle(spec: AttentionSpec) -> str | None:
         return "under batch_invariant, a request's bits may not depend on its neighbours"
     if spec.window or spec.chunk:
         return f"a {'window' if spec.window else 'chunk'} gives each request its own first key"
-    return "summary decode picks each request's own blocks" if spec.summary else None
+    return "summary decode picks each request's own keys, and can share only their summaries" if spec.summary else None
 
 
 def describe_sharing(spec: AttentionSpec, groups: int, stats: PlanStats) -> str:

@@ -26,6 +26,7 @@ from kvattn.kernels.hopper.registers import (
 )
 from kvattn.kernels.hopper.ring import acquire, release, tile_of
 from kvattn.kernels.hopper.store import find_rows, store
+from kvattn.kernels.hopper.turns import await_turn, pass_turn
 from kvattn.kernels.runtime.views import Cache, Result
 from kvattn.kernels.schedule import pieces
 from kvattn.kernels.schedule.records import Piece, Schedule, read_rule
@@ -81,6 +82,8 @@ def consume(
     turn, n, key, left, adding = -1, 0, 0, 0, False  # `left` counts the piece's tiles that are still to be scored
     piece, kv_head, inner, outer = no_piece(0), 0, 0, 0  # every row sees the keys from `inner` to `outer`
 
+    if HALF == 1:
+        pass_turn(HALF, V, T)
     while piece.end >= 0:
         ending, ended, ended_head, ended_offset = left == 0, piece, kv_head, offset
         key -= T.keys
@@ -122,6 +125,7 @@ def consume(
         pending_scores = no_scores
         queries = [unpack(words, DTYPE, q_layout) for words in held]
         acquire(channels.k, n)
+        await_turn(HALF, V, T)
         for slab in gl.static_range(slabs(V)):
             if slab < HELD:
                 q = queries[slab]
@@ -133,6 +137,7 @@ def consume(
         acquire(channels.v, n)
         v = tile_of(channels.v, n).reshape([T.keys, V.value_width])
         pending_values = warpgroup_mma(weights, v, values, use_acc=adding, is_async=True)
+        pass_turn(HALF, V, T)
 
         logits = warpgroup_mma_wait(1, deps=(pending_scores,))
         release(channels.k, n)

@@ -17,11 +17,14 @@ def claim_pieces(channels: Channels, schedule: Schedule, spans: Spans, V: gl.con
     count = header(schedule, records.LONG_PIECES)
     programs = gl.minimum(header(schedule, records.PROGRAMS), gl.num_programs(0))
     number, turn = gl.program_id(0), 0
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     while number < count:
-        piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule, V), spans, number, V, T)
+        piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule, V), spans, number, V, T, lane)
         post(channels.pieces, turn, piece, kv_head, 1)
         await_inputs(V.overlap)
-        mbarrier.wait(channels.hungry, turn & 1)  # so that the next piece goes to a program that is nearly free
+        # So that the next piece goes to a program that is nearly free. One tile takes less time than finding a piece.
+        if piece.end - piece.begin > T.keys:
+            mbarrier.wait(channels.hungry, turn & 1)
         number = count
         if count > programs:
             ticket = gl.atomic_add(schedule.data + records.TICKET, 1, sem="relaxed")

@@ -8,7 +8,7 @@ has either let it, or ended. Only a wait makes that kernel's writes visible, and
    because the kernel that ends planning lets nothing start early, and has published its writes before it ends.
 3. A kernel lets the next one start only once it has waited. So the next need not wait at all, if it reads nothing that
    this one writes, and writes nothing that this one uses. That is how decode runs beside prefill.
-4. A call's last kernel may let the next start before it waits, since no call begins by relying on rule 3.
+4. A kernel may let the next start before it waits, if that one never relies on rule 3. No call's first does.
 
 Elsewhere `OVERLAP` is false, launches take turns, and these do nothing.
 """

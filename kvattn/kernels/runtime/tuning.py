@@ -39,10 +39,17 @@ class PrefillSettings(NamedTuple):
 class ScoreShape:
     """What one program of the scoring kernel holds. Kernels call it `S`."""
 
-    heads: int
+    narrow: int  # columns: see `summary/columns.py`
+    wide: int  # as many or more, for requests that share
+    packs: int  # programs for each KV head: one, unless a request has more columns than that
     width: int
     fp8: bool  # the tensor cores take fp8
     unrolled: bool  # shared memory holds two tiles of whole summaries
+
+    @property
+    def registers(self) -> int:
+        """Of a thread in the Gluon kernel. Fewer let a fourth program share the processor."""
+        return 128 if self.narrow <= 8 else 168
 
 
 class ScoreSettings(NamedTuple):
@@ -62,9 +69,9 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
     width = max(v.head_width, v.value_width)
     roomy = gpu.hopper and not v.fp32 and width <= 256  # its products read q from shared memory, not from registers
     tallest = 16 if v.fp32 else min(max(8192 // (v.value_width if roomy else width), 16), 64)  # the sums fill registers
-    heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
+    heads, columns = _share_group(v, tallest)
     lowest, keys = max(triton.next_power_of_2(heads), 16), _keys(v, gpu)
-    columns, stages = v.kv_heads * triton.cdiv(v.group, heads), _stages(v, gpu, tallest, keys)
+    stages = _stages(v, gpu, tallest, keys)
     low, tall, per_processor, warps = Tile(lowest, heads, keys), Tile(tallest, heads, keys), 2, 4
     if roomy and not v.widens:
         low, tall = _half_of_hopper(v, gpu, low), _half_of_hopper(v, gpu, tall)
@@ -72,7 +79,7 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
         tall, per_processor, warps = replace(tall, rows=min(4096 // width, tallest)), 4, 2
 
     def settings(per_processor: int, low: Tile, warps: int) -> DecodeSettings:
-        options, workers = Options(warps, stages, not v.fp32), max(gpu.processors * per_processor // columns, 1)
+        options, workers = Options(warps, stages, not v.fp32), _workers(gpu, per_processor, columns)
         return DecodeSettings(low, tall if tall.rows > lowest else None, options, columns, workers, per_processor)
 
     small = None
@@ -89,23 +96,18 @@ def decode(v: Variant, gpu: Gpu, invariant: bool) -> tuple[DecodeSettings, Decod
 def _latent_decode(v: Variant, gpu: Gpu) -> DecodeSettings:
     """On Hopper, four warps hold the sums of 16 heads, and two such programs share a processor. Eight warps hold 64."""
     roomy = gpu.hopper and not v.fp32
-    tallest = 64 if roomy and v.group > 32 else 16
-    heads = triton.cdiv(v.group, triton.cdiv(v.group, tallest))
+    heads, columns = _share_group(v, 64 if roomy and v.group > 32 else 16)
     tile = Tile(max(triton.next_power_of_2(heads), 16), heads, 32 if roomy else _keys(v, gpu))
     warps, per_processor = (8, 1) if tile.rows > 16 else (4, 2)
-    columns = v.kv_heads * triton.cdiv(v.group, heads)
     options = Options(warps, 5 if roomy else _stages(v, gpu, tile.rows, tile.keys), not v.fp32)
-    return DecodeSettings(
-        tile, None, options, columns, max(gpu.processors * per_processor // columns, 1), per_processor
-    )
+    return DecodeSettings(tile, None, options, columns, _workers(gpu, per_processor, columns), per_processor)
 
 
 def hopper_latent(v: Variant, gpu: Gpu) -> DecodeSettings:
     """The options are for the portable kernel, which takes the same pieces if a call is not for the Gluon one."""
-    heads = triton.cdiv(v.group, triton.cdiv(v.group, LATENT_TILE))
+    heads, columns = _share_group(v, LATENT_TILE)
     rows = 32 if v.fp8 and heads <= 32 else LATENT_TILE  # see `hopper/latent/codes.py`
-    columns, tile = v.kv_heads * triton.cdiv(v.group, heads), Tile(rows, heads, LATENT_TILE)
-    return DecodeSettings(tile, None, Options(8, 1), columns, max(gpu.processors // columns, 1), 1)
+    return DecodeSettings(Tile(rows, heads, LATENT_TILE), None, Options(8, 1), columns, _workers(gpu, 1, columns), 1)
 
 
 def one_token(v: Variant, tile: Tile) -> Tile:
@@ -117,9 +119,8 @@ def hopper_compact(v: Variant, gpu: Gpu) -> DecodeSettings | None:
     """As `hopper_latent`. None unless one warp's registers hold such heads, and their rows come in runs of 16."""
     if not v.compact or v.head_dim != v.value_dim or v.head_dim not in (64, 128) or v.block_size % 16:
         return None
-    heads, per_processor = triton.cdiv(v.group, triton.cdiv(v.group, 16)), 8  # programs, at 255 registers a thread
-    columns = v.kv_heads * triton.cdiv(v.group, heads)
-    workers = max(gpu.processors * per_processor // columns, 1)
+    (heads, columns), per_processor = _share_group(v, 16), 8  # programs, at 255 registers a thread
+    workers = _workers(gpu, per_processor, columns)
     return DecodeSettings(Tile(16, heads, 32), None, Options(1, 5), columns, workers, per_processor)
 
 
@@ -138,6 +139,8 @@ def prefill(v: Variant, gpu: Gpu) -> PrefillSettings:
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 32), Options(8, 5))
         if v.widens:  # unpacking needs registers
             return PrefillSettings(Tile(PIECE_ROWS, v.group, 128 if v.fp8 else 64), Options(8, 5))
+        if width <= 32:  # four programs share a processor, and hide each other's starts
+            return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(4, 2, maxnreg=128))
         return PrefillSettings(Tile(PIECE_ROWS, v.group, 64), Options(8, 3, maxnreg=128))  # two share a processor
     if gpu.hopper and not (v.fp32 or (v.fp8 and not v.latent)):  # the sums of 64 rows fill the registers of eight warps
         return PrefillSettings(Tile(64, v.group, 32), Options(8, 3))
@@ -157,17 +160,49 @@ def hopper_tile(v: Variant, window: int | None, masked: bool) -> Tile:
 
 
 def score(v: Variant, gpu: Gpu) -> ScoreSettings:
-    """Decoding a summary is most of the work, so drafts join one pass as more heads."""
-    members, width = v.group * v.sparse_len, max(v.head_width, 32)
-    heads = min(max(triton.next_power_of_2(members), 4), 16 if v.sparse_len > 1 and width <= 128 and gpu.hopper else 8)
-    tile_bytes = SCORE_TILE * v.summary_rows * width
-    unrolled = v.summary_rows <= 10 and 2 * tile_bytes + 16 * heads * width + (8 << 10) <= gpu.shared_bytes
+    """Decoding a summary is most of the work, so drafts join one pass as more columns."""
+    columns = _score_columns(v, 16 if v.sparse_len > 1 and v.head_width <= 128 and gpu.hopper else 8)
+    shape = _score_shape(v, gpu, columns, columns)
     # With four warps, Blackwell's products would go through tensor memory, which takes minutes to compile.
     warps = 2 if gpu.at_least(100) else 4
-    per_processor = min(max(gpu.shared_bytes // (2 * tile_bytes + (12 << 10)), 1), 3) if unrolled else 2
-    workers = max(gpu.processors * per_processor // (v.kv_heads * triton.cdiv(members, heads)), 1)
-    stages = 5 if unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
-    return ScoreSettings(ScoreShape(heads, width, gpu.hopper, unrolled), Options(warps, stages), workers)
+    room = gpu.shared_bytes // (2 * _summary_tile_bytes(v) + (12 << 10))
+    per_processor = min(max(room, 1), 3) if shape.unrolled else 2
+    stages = 5 if shape.unrolled else 2 if gpu.shared_bytes >= 128 << 10 else 1
+    return ScoreSettings(shape, Options(warps, stages), _workers(gpu, per_processor, v.kv_heads * shape.packs))
+
+
+def hopper_score(v: Variant, gpu: Gpu) -> ScoreSettings | None:
+    """As `hopper_latent`. None unless a processor holds several programs, and their registers hold a row."""
+    shape = _score_shape(v, gpu, _score_columns(v, 16), 16)
+    per_processor = min(gpu.shared_bytes // (_summary_tile_bytes(v) + (6 << 10)), 65536 // (128 * shape.registers))
+    if v.head_width not in (64, 128) or per_processor < 2:
+        return None
+    return ScoreSettings(shape, score(v, gpu).options, _workers(gpu, per_processor, v.kv_heads * shape.packs))
+
+
+def _score_columns(v: Variant, most: int) -> int:
+    return min(max(triton.next_power_of_2(v.group * v.sparse_len), 4), most)
+
+
+def _score_shape(v: Variant, gpu: Gpu, narrow: int, wide: int) -> ScoreShape:
+    width = max(v.head_width, 32)
+    unrolled = v.summary_rows <= 10 and 2 * _summary_tile_bytes(v) + 16 * wide * width + (8 << 10) <= gpu.shared_bytes
+    return ScoreShape(narrow, wide, triton.cdiv(v.group * v.sparse_len, wide), width, gpu.hopper, unrolled)
+
+
+def _summary_tile_bytes(v: Variant) -> int:
+    return SCORE_TILE * v.summary_rows * max(v.head_width, 32)
+
+
+def _share_group(v: Variant, most: int) -> tuple[int, int]:
+    """Each program's query heads, if a tile holds so many. Then the programs of a worker."""
+    packs = triton.cdiv(v.group, most)
+    return triton.cdiv(v.group, packs), v.kv_heads * packs
+
+
+def _workers(gpu: Gpu, per_processor: int, programs: int) -> int:
+    """As many as the GPU holds at once, if each is so many programs."""
+    return max(gpu.processors * per_processor // programs, 1)
 
 
 def _row_bytes(v: Variant) -> int:

@@ -163,3 +163,19 @@ def search(first: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, value: tl.t
         low = tl.where(tl.load(first + (low + half) * STRIDE) <= value, low + half, low)
         count -= half
     return low
+
+
+@triton.jit
+def search_in_lanes(
+    first: tl.tensor, STRIDE: tl.constexpr, count: tl.tensor, value: tl.tensor, lane: tl.tensor
+) -> tl.tensor:
+    """`search` for one value. Each lane tries a word, so it waits for a fifth as many loads."""
+    low = value * 0
+    while count > 1:
+        step = tl.cdiv(count, lane.shape[0])
+        tried = (lane > 0) & (lane * step < count)
+        passed = step * tl.sum(
+            (tried & (tl.load(first + (low + lane * step) * STRIDE, tried) <= value)).to(tl.int32), 0
+        )
+        low, count = low + passed, tl.minimum(step, count - passed)
+    return low

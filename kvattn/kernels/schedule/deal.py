@@ -76,7 +76,7 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     survey = _survey(batch, policy)
     requests, longs = tl.where(survey.broken, 0, batch.requests), tl.where(survey.broken, 0, survey.longs)
     groups = tl.zeros([], tl.int32)
-    if batch.budget is None and not policy.invariant:
+    if (batch.budget is None or policy.scoring) and not policy.invariant:
         groups = sharing.list_groups(ledger, batch, policy, room, tl.where(room.members > 0, requests, 0))
     ranges, short_keys, largest = _list_ranges(ledger, batch, policy, requests, groups, survey.talls)
     talls = tl.where((survey.talls > 0) | (largest > policy.low_len), groups + survey.talls, 0)
@@ -98,8 +98,8 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     broken, long_pieces = survey.broken | ~fits, tl.zeros([], tl.int32)
     if fits:
         short.list_pieces(schedule, ledger, policy, ranges, shares, line, talls, totals.tokens)
+        _list_tokens(schedule, ledger, batch, policy, groups, totals)
         if not policy.scoring:
-            _list_tokens(schedule, ledger, batch, policy, groups, totals)
             if longs > 0:
                 long_pieces = long.list_long(schedule, ledger, batch, policy, prefill.limit, survey.widest)
 
@@ -219,18 +219,16 @@ def _open_accounts(
         for level in range(tl.where(groups > 0, LEVELS, 0)):
             joined, group_index, _ = sharing.find_group(ledger, index, level, load.short)
             parts += read_place(ledger, group_index, joined).cuts
-        if not policy.scoring:  # where even a lone piece leaves a part
-            parts = tl.where(parts > 1, parts, 0)
-        q_len = load.request.q_len
+        parts, q_len = tl.where(parts > 1, parts, 0), load.request.q_len
         rank, lives = run_on(lives, q_len > 0)
         first_token, tokens = run_on(tokens, tl.where(parts > 0, q_len, 0))
         many_before, many = run_on(many, tl.where(_many(parts, policy), q_len, 0))
         first_part, rows = run_on(rows, parts.to(tl.int64) * q_len * policy.q_heads)
         most = tl.maximum(most, tl.max(parts))
-        write_account(
-            ledger, index, Account(number, first_token, many_before, first_part, parts, rank), index < requests
-        )
-        write_live(schedule, rank, Live(load.request, index, load.broken, load.kind, first_part, parts), q_len > 0)
+        sparse_rank = tl.where(load.kind == records.SPARSE, rank, records.NONE)
+        account = Account(number, first_token, many_before, first_part, parts, sparse_rank)
+        write_account(ledger, index, account, index < requests)
+        write_live(schedule, rank, Live(load.request, index, load.broken, load.kind), q_len > 0)
     return _Totals(lives, tokens, many, most, rows)
 
 

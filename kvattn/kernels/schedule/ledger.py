@@ -51,7 +51,7 @@ class Account(NamedTuple):
     many_before: tl.tensor  # of the tokens before that one, those in many parts
     first_part: tl.tensor
     parts: tl.tensor
-    rank: tl.tensor  # among the live requests
+    rank: tl.tensor  # as in `Piece`
 
 
 class Range(NamedTuple):

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kvattn.kernels.runtime import tuning
 from kvattn.kernels.runtime.views import Matrix, matrix_row
-from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, read_piece, read_token
+from kvattn.kernels.schedule.records import NONE, Piece, Schedule, find_long, find_rank, read_piece, read_token
 from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.parts import part_row
@@ -39,14 +39,20 @@ def column_heads(column: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> tuple[t
 
 @triton.jit
 def find_long_piece(
-    schedule: Schedule, rule: Rule, spans: Spans, number: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    schedule: Schedule,
+    rule: Rule,
+    spans: Spans,
+    number: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+    lane: tl.tensor = None,
 ) -> tuple[Piece, tl.tensor]:
-    """A piece of prefill, and its KV head.
+    """A piece of prefill, and its KV head. With a warp's `lane` numbers, the search is shorter.
 
     A request's pieces go by sets of KV heads whose keys fit in L2, and there from its last rows back. Under a causal
     rule that is costliest first, so the launch ends on small pieces.
     """
-    long = find_long(schedule, number)
+    long = find_long(schedule, number, lane)
     number, split, part = number - long.first_piece, 0, NONE
     if long.splits > 1:
         number, split = number // long.splits, number % long.splits
@@ -80,18 +86,21 @@ def _split(
 
 @triton.jit
 def with_picks(
-    piece: Piece, picks: Picks, table: Matrix, kv_head: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    schedule: Schedule, piece: Piece, picks: Picks, table: Matrix, kv_head: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tuple[Piece, tl.tensor, tl.tensor]:
     """For summary decode: a sparse request is attended as a dense one whose only keys are those picked for this head.
 
-    Return such a piece, the listing of its keys, and their number as `Picks` has it. Saying here that no prefix is
-    shared drops the members' lookups from the kernel.
+    Return such a piece, the listing of its keys, and their number as `GivenPicks` has it. Saying here that no prefix
+    is shared drops the members' lookups from the kernel.
     """
-    own = picks_start(picks, piece.rank, kv_head, V)
-    picked, planned = tl.load(own), piece.request.kv_len
-    kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
-    begin, end = stretch(piece.begin, planned, kv_len, T.keys), stretch(piece.end, planned, kv_len, T.keys)
-    listing = own + 1 if picked >= 0 else matrix_row(table, piece.request.index)
+    rank, begin, end, kv_len = piece.rank, piece.begin, piece.end, piece.request.kv_len
+    picked = tl.where(rank == NONE, NONE, kv_len)
+    if len(picks) > 2:
+        rank, planned = find_rank(schedule, piece.request.first_token), kv_len
+        picked = tl.load(picks.lengths + rank * V.kv_heads + kv_head)
+        kv_len = tl.where(picked >= 0, tl.minimum(picked, picks.count * V.block_size), planned)
+        begin, end = stretch(begin, planned, kv_len, T.keys), stretch(end, planned, kv_len, T.keys)
+    listing = picks_start(picks, rank, kv_head, V) if picked >= 0 else matrix_row(table, piece.request.index)
     request = Request(piece.request.index, piece.request.first_token, piece.request.q_len, kv_len)
     rest = piece.part, piece.parts, 0, piece.tall, piece.rank, piece.following
     return Piece(request, piece.start, piece.skip, begin, end, *rest), listing, picked

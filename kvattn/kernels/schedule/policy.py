@@ -75,6 +75,15 @@ def for_attention(
 
 
 def for_scoring(attention: Policy, v: Variant, settings: ScoreSettings) -> Policy:
-    """A piece leaves one part for all of its heads."""
-    tile = SCORE_TILE * v.block_size
-    return attention._replace(q_heads=1, workers=settings.workers, tile=tile, min_share=1, restart=0, scoring=True)
+    """A request counts as one token with one head. Its pieces leave no parts, but groups list their members by them."""
+    low_len, short_len = (max(n // (v.group * v.sparse_len), 1) for n in (settings.shape.narrow, settings.shape.wide))
+    return attention._replace(
+        q_heads=1,
+        short_len=short_len,
+        low_len=low_len,
+        workers=settings.workers,
+        tile=SCORE_TILE * v.block_size,
+        min_share=1,
+        restart=0,
+        scoring=True,
+    )

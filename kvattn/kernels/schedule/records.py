@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvattn.kernels.runtime.views import Pointer, search
+from kvattn.kernels.runtime.views import Pointer, search, search_in_lanes
 from kvattn.kernels.tiles.visibility import PLAIN, ChunkedRule, Request, Rule
 
 # Words of the header.
@@ -51,8 +51,6 @@ class Live(NamedTuple):
     number: tl.tensor  # its place in the batch
     broken: tl.tensor  # its lengths make no sense, so it stores nothing and its rows are NaN
     kind: tl.tensor  # DENSE, SHORT or SPARSE
-    first_part: tl.tensor
-    parts: tl.tensor  # of each row; 0 if one piece finishes it
 
 
 class Long(NamedTuple):
@@ -81,7 +79,7 @@ class Piece(NamedTuple):
     parts: tl.tensor  # of each row
     shared: tl.tensor
     tall: tl.tensor  # the decode kernel takes it in its tall tile
-    rank: tl.tensor  # the request's place among the live
+    rank: tl.tensor  # of a sparse request, its place among the live; else NONE
     following: tl.tensor  # the next piece in its chain, or NONE
 
 
@@ -147,15 +145,23 @@ def write_live(schedule: Schedule, index: tl.tensor, record: Live, wanted: tl.te
 
 
 @triton.jit
-def find_live(schedule: Schedule, token: tl.tensor) -> Live:
-    return read_live(
-        schedule, search(_live_at(schedule, 0) + _FIRST_TOKEN, LIVE_WORDS, header(schedule, LIVE_COUNT), token)
-    )
+def find_rank(schedule: Schedule, token: tl.tensor) -> tl.tensor:
+    """Among the live requests, that of the one which has this row of q."""
+    return search(_live_at(schedule, 0) + _FIRST_TOKEN, LIVE_WORDS, header(schedule, LIVE_COUNT), token)
 
 
 @triton.jit
-def find_long(schedule: Schedule, piece: tl.tensor) -> Long:
-    index = search(_long_at(schedule, 0) + _FIRST_PIECE, LONG_WORDS, header(schedule, LONG_COUNT), piece)
+def find_live(schedule: Schedule, token: tl.tensor) -> Live:
+    return read_live(schedule, find_rank(schedule, token))
+
+
+@triton.jit
+def find_long(schedule: Schedule, piece: tl.tensor, lane: tl.tensor) -> Long:
+    firsts, count = _long_at(schedule, 0) + _FIRST_PIECE, header(schedule, LONG_COUNT)
+    if lane is None:
+        index = search(firsts, LONG_WORDS, count, piece)
+    else:
+        index = search_in_lanes(firsts, LONG_WORDS, count, piece, lane)
     return Long(*nest(load_words(_long_at(schedule, index), LONG_WORDS, None)))
 
 

@@ -41,9 +41,7 @@ def allocate(bounds: Bounds, policy: Policy, shares: bool, device: torch.device)
     # Each range has a first cut. The line makes one more for each worker, and wide groups at most two.
     more_cuts = requests * (INVARIANT_PARTS - 1) if policy.invariant else 3 * workers if shares else workers
     cut_tokens = min(policy.short_len, short_tokens) if shares else short_len
-    first_cuts = (
-        short_tokens if policy.scoring else min(more_cuts, requests if policy.invariant else workers) * short_len
-    )
+    first_cuts = min(more_cuts, requests if policy.invariant else workers) * short_len
     parts = (members + first_cuts + more_cuts * cut_tokens) * q_heads + split_pieces * PIECE_ROWS
 
     ranges = requests + min(requests * _LEVELS, members)

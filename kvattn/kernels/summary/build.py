@@ -10,7 +10,7 @@ import triton.language as tl
 from kvattn import summary
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
-from kvattn.kernels.runtime.overlap import await_inputs, read_early
+from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Pages, slot_starts
 from kvattn.kernels.schedule import records
@@ -54,6 +54,7 @@ def _build(
     CENTRE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    start_next(V.overlap)
     read_early(V.overlap)
     # Slots that a plan derives are appended, so a block can wait for its last: until then it is in the local window.
     appended = False if schedule is None else header(schedule, records.HAS_SLOTS) == 0

@@ -17,9 +17,10 @@ from kvattn.kernels.runtime.views import Matrix, Pointer, Sinks, load_sinks, mat
 from kvattn.kernels.schedule import records
 from kvattn.kernels.schedule.batch import Budget
 from kvattn.kernels.schedule.records import NONE, Schedule, header, read_live
-from kvattn.kernels.summary.views import TILE, Scores, in_turn, part_mass, plane_start, scatter
-from kvattn.kernels.tiles import softmax
+from kvattn.kernels.summary.views import TILE, Scores, in_turn, plane_start
+from kvattn.kernels.tiles import ranking, softmax
 from kvattn.kernels.tiles.picks import OUTGROWN, Picks, picks_start
+from kvattn.kernels.tiles.ranking import Cut, scatter
 from kvattn.kernels.tiles.softmax import LN_2, NEVER
 from kvattn.kernels.tiles.visibility import Request
 
@@ -63,14 +64,6 @@ class _Listing(NamedTuple):
     back: tl.tensor  # the drafts after it. Only a request's last token reports its blocks.
 
 
-class _Cut(NamedTuple):
-    """A block is in if its key is at least `high`. So are the first `ties` of those from `low` up to that."""
-
-    low: tl.tensor
-    high: tl.tensor
-    ties: tl.tensor
-
-
 def select(
     gpu: Gpu,
     v: Variant,
@@ -101,150 +94,113 @@ def _select(
     V: tl.constexpr,
 ) -> None:
     kv_head, row = tl.program_id(0), tl.program_id(1)
-    read_early(V.overlap)
     rank = scores.first + row
-    request, number, _, kind, first_part, parts = read_live(work, tl.maximum(rank, 0))
+    read_early(V.overlap)
+    # With nothing to do, a waiting program would only keep decode from its processor.
+    if given is None and report is None and (kv_head + row > 0) & (header(work, records.CHAINS) == 0):
+        return
+    request, number, _, kind = read_live(work, tl.maximum(rank, 0))
     live = (rank >= 0) & (rank < header(work, records.LIVE_COUNT))
     await_inputs(V.overlap)
     if not live:
         return
     back = 0
-    if V.sparse_len > 1:  # the pieces that were scored are its request's last token's
+    if V.sparse_len > 1:  # a turn has all of a request's tokens, or none
         number //= V.sparse_len
         lives = header(work, records.LIVE_COUNT)
         while (rank + back + 1 < lives) & (read_live(work, rank + back + 1).number // V.sparse_len == number):
             back += 1
         if not in_turn(scores, row + back, V):
             return
-        last = read_live(work, rank + back)
-        first_part, parts = last.first_part, last.parts
 
     keys = plane_start(scores, row, kv_head, V.group, V).to(tl.pointer_type(tl.int32))
     window = tl.maximum(request.kv_len - budget.local_window, 0) // V.block_size
     pages, entries = matrix_row(table, request.index), picks_start(picks, rank, kv_head, V)
     blocks = tl.cdiv(request.kv_len, V.block_size)
-    own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries + 1, back)
-    length = tl.full([], NONE, tl.int32)
+    own = _Listing(request, number, row, kv_head, blocks, window, keys, pages, entries, back)
     if given is not None:
+        length = tl.full([], NONE, tl.int32)
         if kind != records.DENSE:
             length = tl.full([], OUTGROWN, tl.int32)
             if number < given.requests:
                 _mark_given(own, given)
-                length = _list_blocks(own, _load_keys(own, 0, _SMALL), _Cut(1, 1, 0), None, V)
+                listed = _list_blocks(own, _load_keys(own, 0, _SMALL), Cut(blocks * 0, blocks * 0), None, V)
+                length = request.kv_len - (blocks - listed) * V.block_size
+        tl.store(picks.lengths + rank * V.kv_heads + kv_head, length)  # type: ignore[attr-defined]
     elif kind == records.SPARSE:
-        whole = _whole_masses(scores, first_part, parts, back, kv_head, sinks, V)
+        bins = ranking.reserve_bins(V)
         if own.blocks <= _SMALL:
-            length = _list_best(own, scores, whole, budget, report, V, _SMALL)
+            _list_best(own, scores, sinks, bins, budget, report, V, _SMALL)
         else:
-            length = _list_best(own, scores, whole, budget, report, V, _LARGE)
+            _list_best(own, scores, sinks, bins, budget, report, V, _LARGE)
         if report is not None:
             _report_skipped(own, scores, report, V)
     elif report is not None:
         for start in range(0, tl.where(own.blocks <= budget.blocks, own.blocks, 0), _SMALL):
             block = start + tl.arange(0, _SMALL)
             tl.store(_report_start(own, report, V) + block, block, (block < own.blocks) & (own.back == 0))
-    tl.store(entries, length)
-
-
-@triton.jit
-def _whole_masses(
-    scores: Scores,
-    first_part: tl.tensor,
-    parts: tl.tensor,
-    back: tl.tensor,
-    kv_head: tl.tensor,
-    sinks: Sinks,
-    V: tl.constexpr,
-) -> tl.tensor:
-    """The log2 of the mass of each query head in the group, from those of the pieces that were scored."""
-    GROUP: tl.constexpr = triton.next_power_of_2(V.group)
-    head = kv_head * V.group + tl.minimum(tl.arange(0, GROUP), V.group - 1)[None, :]
-    part, mass = tl.arange(0, 32)[:, None], softmax.no_mass([32, GROUP])
-    if sinks is not None:
-        mass = softmax.add_mass(mass, tl.where(part == 0, load_sinks(sinks, head) / LN_2, NEVER))
-    start = 0
-    while start < parts:  # a `for` would be unrolled, and this nearly always runs once
-        at = part_mass(scores, first_part + start + part, back, head, V)
-        mass = softmax.add_mass(mass, tl.load(at, start + part < parts, other=NEVER))
-        start += 32
-    return softmax.log_mass(mass)
 
 
 @triton.jit
 def _list_best(
     own: _Listing,
     scores: Scores,
-    whole: tl.tensor,
+    sinks: Sinks,
+    bins: tl.tensor,
     budget: Budget,
     report: Report,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-) -> tl.tensor:
+) -> None:
     """The first `CHUNK` keys stay in registers. Only a longer request goes through memory for the rest."""
-    first = _rank_blocks(own, scores, whole, tl.arange(0, CHUNK), V)
-    least, most = _bounds(first)
-    if CHUNK == _LARGE:
-        for start in range(CHUNK, own.blocks, _SMALL):
-            keys = _rank_blocks(own, scores, whole, start + tl.arange(0, _SMALL), V)
-            _store_keys(own, start, keys)
-            tl.debug_barrier()
-            low, high = _bounds(keys)
-            least, most = tl.minimum(least, low), tl.maximum(most, high)
-    return _list_blocks(own, first, _find_cut(own, first, budget.blocks, least, most + 1), report, V)
+    first, more = _rank_blocks(own, scores, sinks, V, CHUNK), own.keys if CHUNK == _LARGE else None
+    cut = ranking.find_cut(bins, first, more, tl.cdiv(own.blocks, TILE) * TILE, budget.blocks, V, SIGNED=False)
+    _list_blocks(own, first, cut, report, V)
 
 
 @triton.jit
-def _rank_blocks(own: _Listing, scores: Scores, whole: tl.tensor, block: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """A block's key is its share of each query head's attention, added up over the group."""
-    HEADS: tl.constexpr = min(whole.shape[0], 2 * _LARGE // block.shape[0])  # more would spill registers
-    shares = tl.zeros(block.shape, tl.float32)
+def _rank_blocks(own: _Listing, scores: Scores, sinks: Sinks, V: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """A block's key is its share of each query head's attention, added up over the group.
+
+    The sums' order depends on the request alone, so neither drafts nor neighbours change its choice.
+    """
+    HEADS: tl.constexpr = min(triton.next_power_of_2(V.group), 4)  # more would spill registers
+    block, shares = tl.arange(0, CHUNK), tl.zeros([CHUNK], tl.float32)
     for first in range(0, V.group, HEADS):
         member = first + tl.arange(0, HEADS)[:, None]
-        masses = _load_masses(own, scores, block[None, :], member, V)
-        total = tl.sum(tl.where(member == tl.arange(0, whole.shape[0])[None, :], whole[None, :], 0.0), 1)
-        shares += tl.sum(tl.exp2(masses - total[:, None]), 0)
-    keys = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _FORCED - 1)  # which tames NaN
-    return tl.where((block > 0) & (block < own.window), keys, tl.where(block < own.blocks, _FORCED, -1))
-
-
-@triton.jit
-def _bounds(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The least and the greatest of the keys that are not forced.
-
-    One maximum over keys and their negatives would save a reduction, but seems miscompiled for sm_90 by Triton 3.6.
-    """
-    return tl.min(tl.where(keys < 0, _FORCED, keys)), tl.max(tl.where(keys == _FORCED, 0, keys))
-
-
-@triton.jit
-def _find_cut(own: _Listing, first: tl.tensor, wanted: tl.tensor, low: tl.tensor, high: tl.tensor) -> _Cut:
-    """Narrow the bounds until exactly `wanted` keys pass, or only equal keys are left to choose among.
-
-    The log of the count is nearly linear in the key, so interpolating takes a third fewer rounds than bisecting.
-    """
-    CHUNK: tl.constexpr = first.shape[0]
-    forced = 1 + own.blocks - own.window
-    passed, reached = forced, own.blocks  # how many keys are at least `high`, and at least `low`
-    while (passed < wanted) & (high - low > 1):
-        far = _rough_log(reached - forced)
-        fraction = (far - _rough_log(wanted - forced)) / (far - _rough_log(passed - forced))
-        step = (tl.minimum(tl.maximum(fraction, 1 / 16), 15 / 16) * (high - low)).to(tl.int32)
-        middle = low + tl.maximum(step, 1)
-        counts = (first >= middle).to(tl.int32)
+        whole = tl.full(member.shape, NEVER, tl.float32)  # the log2 of each head's mass
+        if sinks is not None:
+            whole = load_sinks(sinks, own.kv_head * V.group + tl.minimum(member, V.group - 1)) / LN_2
         if CHUNK == _LARGE:
             for start in range(CHUNK, own.blocks, CHUNK):
-                counts += _load_keys(own, start, CHUNK) >= middle
-        count = tl.sum(counts)
-        fits = count <= wanted
-        low, reached = tl.where(fits, low, middle), tl.where(fits, reached, count)
-        high, passed = tl.where(fits, middle, high), tl.where(fits, count, passed)
-    return _Cut(low, high, wanted - passed)
+                whole = _weigh(_load_masses(own, scores, start + block[None, :], member, V), whole)[2]
+        weights, top, whole = _weigh(_load_masses(own, scores, block[None, :], member, V), whole)
+        whole = softmax.or_zero(whole)
+        shares += tl.sum(weights * tl.exp2(top - whole), 0)
+        if CHUNK == _LARGE:
+            for start in range(CHUNK, own.blocks, CHUNK):
+                later = tl.sum(tl.exp2(_load_masses(own, scores, start + block[None, :], member, V) - whole), 0)
+                if first > 0:
+                    later += _load_keys(own, start, CHUNK).to(tl.float32, bitcast=True)
+                so_far = later.to(tl.int32, bitcast=True)
+                _store_keys(own, start, tl.where(first + HEADS < V.group, so_far, _key(own, start + block, later)))
+                tl.debug_barrier()
+    return _key(own, block, shares)
 
 
 @triton.jit
-def _rough_log(count: tl.tensor) -> tl.tensor:
-    """A float's bits rise as its logarithm does."""
-    return ((count + 1).to(tl.float32).to(tl.int32, bitcast=True) - 0x3F800000).to(tl.float32)
+def _weigh(masses: tl.tensor, whole: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add blocks to each head's `whole`. First return their weights, and the mass that has a weight of 1."""
+    top = tl.maximum(tl.max(masses, 1, keep_dims=True), whole)
+    weights = tl.exp2(masses - softmax.or_zero(top))
+    total = tl.sum(weights, 1, keep_dims=True) + tl.exp2(whole - softmax.or_zero(top))
+    return weights, top, top + tl.log2(total)
+
+
+@triton.jit
+def _key(own: _Listing, block: tl.tensor, shares: tl.tensor) -> tl.tensor:
+    keys = tl.minimum(shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _FORCED - 1)  # which tames NaN
+    return tl.where((block > 0) & (block < own.window), keys, tl.where(block < own.blocks, _FORCED, -1))
 
 
 @triton.jit
@@ -262,29 +218,26 @@ def _mark_given(own: _Listing, given: Given) -> None:
 
 
 @triton.jit
-def _list_blocks(own: _Listing, first: tl.tensor, cut: _Cut, report: Report, V: tl.constexpr) -> tl.tensor:
-    """Write the list, and return how many keys are in it."""
+def _list_blocks(own: _Listing, first: tl.tensor, cut: Cut, report: Report, V: tl.constexpr) -> tl.tensor:
+    """Write the list, and return how many blocks are in it."""
     CHUNK: tl.constexpr = first.shape[0]
     PER_PAGE: tl.constexpr = V.page_size // V.block_size
-    listed, ties, keys = 0, cut.ties, first
+    listed, keys = 0, first
     for start in range(0, own.blocks, CHUNK):
         if start > 0:
             keys = _load_keys(own, start, CHUNK)
-        if ties > 0:
-            tied = (keys >= cut.low) & (keys < cut.high)
-            keys = tl.where(tied & (tl.cumsum(tied.to(tl.int32)) <= ties), cut.high, keys)
-            ties -= tl.sum(tied.to(tl.int32))
-        block, kept = start + tl.arange(0, CHUNK), keys >= cut.high
+        block = start + tl.arange(0, CHUNK)
+        kept, cut = ranking.keep(keys, cut, V)
         entry = tl.load(own.pages + block // PER_PAGE, kept, other=-1)
         if PER_PAGE > 1:
             entry = tl.where(entry.to(tl.uint32) < 2**31 // PER_PAGE, entry * PER_PAGE + block % PER_PAGE, -1)
-        place = tl.where(kept, listed - 1 + tl.cumsum(kept.to(tl.int32)), -1)
-        scatter(own.entries + place, entry, place >= 0, V)
-        listed += tl.sum(kept.to(tl.int32))
+        place, count = ranking.number(kept, V)
+        scatter(own.entries + listed + place, entry, kept, V)
         if report is not None:
-            scatter(_report_start(own, report, V) + place, block, (place >= 0) & (own.back == 0), V)
+            scatter(_report_start(own, report, V) + listed + place, block, kept & (own.back == 0), V)
             _store_keys(own, start, kept.to(tl.int32))
-    return own.request.kv_len - (own.blocks - listed) * V.block_size
+        listed += count
+    return listed
 
 
 @triton.jit
@@ -292,13 +245,13 @@ def _report_skipped(own: _Listing, scores: Scores, report: Report, V: tl.constex
     """By now the keys say which blocks were kept."""
     tl.debug_barrier()
     for member in range(V.group):
-        mass = softmax.no_mass([_SMALL])
+        whole = tl.full([1, 1], NEVER, tl.float32)
         for start in range(0, own.blocks, _SMALL):
             masses = _load_masses(own, scores, start + tl.arange(0, _SMALL), member, V)
-            mass = softmax.add_mass(mass, tl.where(_load_keys(own, start, _SMALL) == 0, masses, NEVER))
+            whole = _weigh(tl.where(_load_keys(own, start, _SMALL) == 0, masses, NEVER)[None, :], whole)[2]
         token = own.request.first_token
         at = report.skipped + token.to(tl.int64) * V.q_heads + own.kv_head * V.group + member
-        tl.store(at, softmax.log_mass(mass) * LN_2, token < report.tokens)
+        tl.store(at, tl.max(whole) * LN_2, token < report.tokens)
 
 
 @triton.jit

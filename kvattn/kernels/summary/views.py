@@ -33,9 +33,8 @@ class Scores(NamedTuple):
 
     A turn serves the requests whose last token is in its rows, so those begin with room for one's earlier drafts.
 
-    First come float32 planes `[rows, kv_heads, group + 1, blocks]`: the log2 of each block's mass for each
-    query head, and a spare plane. Then the log2 of the mass of each piece that was scored, for each token
-    from its request's last back: `[parts, sparse_len, q_heads]`.
+    It is float32 planes `[rows, kv_heads, group + 1, blocks]`: the log2 of each block's mass for each query head,
+    and a spare plane.
     """
 
     data: Pointer
@@ -45,11 +44,10 @@ class Scores(NamedTuple):
     aligned: bool
 
     @classmethod
-    def for_turns(cls, lives: int, max_kv_len: int, parts: int, v: Variant, device: torch.device) -> list["Scores"]:
+    def for_turns(cls, lives: int, max_kv_len: int, v: Variant, device: torch.device) -> list["Scores"]:
         """They share their memory."""
         tiles, margin, each = _tiles(max_kv_len, v), v.sparse_len - 1, min(turn_rows(max_kv_len, v), lives)
-        size = (margin + each) * _row_floats(max_kv_len, v) + parts * v.sparse_len * v.q_heads
-        data = torch.empty(size, dtype=torch.float32, device=device)
+        data = torch.empty((margin + each) * _row_floats(max_kv_len, v), dtype=torch.float32, device=device)
         return [cls(data, at - margin, margin + min(each, lives - at), tiles, True) for at in range(0, lives, each)]
 
 
@@ -88,21 +86,14 @@ def plane_start(scores: Scores, row: tl.tensor, kv_head: tl.tensor, member: tl.t
 
 
 @triton.jit
-def part_mass(scores: Scores, part: tl.tensor, back: tl.tensor, head: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    planes = tl.cast(scores.rows, tl.int64) * scores.tiles * ((V.q_heads + V.kv_heads) * TILE)
-    return scores.data + planes + ((part * V.sparse_len + back) * V.q_heads + head)
+def find_pages(pages: tl.tensor, block: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """From a row of the block table. From block `end` on, the page is outside every cache."""
+    return tl.load(pages + block // (V.page_size // V.block_size), block < end, other=-1)
 
 
 @triton.jit
-def scatter(pointers: tl.tensor, words: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
-    """Store 32-bit values from wherever they are. `tl.store` would first rearrange them through shared memory.
-
-    The next kernel reads them, so they should outlast the summaries that stream through L2.
-    """
-    if V.cuda:
-        POLICY: tl.constexpr = "{ .reg .b64 keep; createpolicy.fractional.L2::evict_last.b64 keep, 1.0; .reg .pred p;"
-        ASM: tl.constexpr = POLICY + "setp.ne.b32 p, $3, 0; @p st.global.L2::cache_hint.b32 [$1], $2, keep; } // $0"
-        arguments = [pointers.to(tl.int64), words.to(tl.int32, bitcast=True), live.to(tl.int32)]
-        tl.inline_asm_elementwise(ASM, "=r,l,r,r", arguments, tl.int32, False, 1)
-    else:
-        tl.store(pointers, words, live)
+def locate(
+    summaries: Summaries, page: tl.tensor, block: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each block's summary is, and whether it can be read."""
+    return summary_starts(summaries, page, block, kv_head, V), page.to(tl.uint32) < tl.cast(summaries.pages, tl.uint32)

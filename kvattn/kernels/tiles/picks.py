@@ -1,6 +1,7 @@
 """The blocks that summary decode picked, as the decode kernel reads them."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,27 +15,38 @@ OUTGROWN = tl.constexpr(-2)  # as a length: a graph was replayed with more reque
 
 
 class Picks(NamedTuple):
-    """int32 `[live requests, kv_heads, 1 + count]`: a number of keys, and the blocks of the cache that hold them.
+    """int32 `[live requests, kv_heads, count]`: blocks of the cache. Block `b` holds the slots from `b * block_size`.
 
-    A negative number means dense attention. Block `b` of the cache holds the slots from `b * block_size`.
+    The schedule knows which requests are sparse, and how many keys those have.
     """
 
     data: Pointer
     count: int  # type: ignore[assignment]
 
-    @classmethod
-    def allocate(cls, requests: int, count: int, v: Variant, device: torch.device) -> "Picks":
-        return cls(torch.empty(requests * v.kv_heads * (1 + count), dtype=torch.int32, device=device), count)
+
+class GivenPicks(NamedTuple):
+    """The same for a caller's blocks, of which the schedule knows nothing."""
+
+    data: Pointer
+    count: int  # type: ignore[assignment]
+    lengths: (
+        Pointer  # int32 [live requests, kv_heads]: the keys that are listed. A negative number means dense attention.
+    )
+
+
+def allocate_picks(requests: int, count: int, given: bool, v: Variant, device: torch.device) -> Any:
+    empty = functools.partial(torch.empty, requests, v.kv_heads, dtype=torch.int32, device=device)
+    return GivenPicks(empty(count), count, empty()) if given else Picks(empty(count), count)
 
 
 @triton.jit
 def picks_start(picks: Picks, rank: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return picks.data + (rank * V.kv_heads + kv_head).to(tl.int64) * (1 + picks.count)
+    return picks.data + (rank * V.kv_heads + kv_head).to(tl.int64) * picks.count
 
 
 @triton.jit
 def stretch(key: tl.tensor, planned: tl.tensor, actual: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Move a cut in a request that the schedule took to have `planned` keys. They differ for a caller's blocks."""
+    """Move a cut in a request that the schedule took to have `planned` keys."""
     if planned != actual:
         moved = (key.to(tl.int64) * actual // tl.maximum(planned, 1)).to(tl.int32) // TILE * TILE
         key = tl.where(key >= planned, actual, moved)

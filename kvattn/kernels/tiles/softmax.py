@@ -124,25 +124,6 @@ def or_zero(offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def no_mass(SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """An offset and a total for each element, so that adding to them needs no reduction. The offset is finite."""
-    return tl.full(SHAPE, -3e38, tl.float32), tl.full(SHAPE, 0, tl.float32)
-
-
-@triton.jit
-def add_mass(mass: tl.tuple, logits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    offset = tl.maximum(mass[0], logits)
-    return offset, mass[1] * tl.exp2(mass[0] - offset) + tl.exp2(logits - offset)
-
-
-@triton.jit
-def log_mass(mass: tl.tuple) -> tl.tensor:
-    """The log2 of the sum over the first axis."""
-    top = tl.max(mass[0], 0)
-    return top + tl.log2(tl.sum(mass[1] * tl.exp2(mass[0] - top), 0))
-
-
-@triton.jit
 def round_up(x: tl.tensor) -> tl.tensor:
     """To a power of two."""
     return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""The Triton provider, with Gluon kernels for Hopper: prefill, decode from a compact cache, and latent attention."""
+"""The Triton provider, with Gluon kernels for Hopper: prefill, scoring, compact decode and latent attention."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ import triton
 
 from kvattn.cache.layer import Layer
 from kvattn.kernels.runtime import gpu, tuning
-from kvattn.kernels.runtime.tuning import DecodeSettings
+from kvattn.kernels.runtime.tuning import DecodeSettings, ScoreSettings
 from kvattn.kernels.runtime.variant import Tile
 from kvattn.kernels.runtime.views import Result
 from kvattn.kernels.schedule.lists import Lists
@@ -61,7 +61,7 @@ class _Hopper(TritonProvider):
     """If `strict`, refuses a call that its Gluon kernel cannot serve. If not, passes it to Triton."""
 
     name = "hopper"
-    operations: tuple[str, ...]  # that are served in Gluon
+    operations: tuple[str, ...] = ("prefill",)  # that are served in Gluon
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
         super().__init__(spec, page_size, device)
@@ -122,12 +122,23 @@ class _Hopper(TritonProvider):
 
 
 class _Prefill(_Hopper):
-    operations: tuple[str, ...] = ("prefill",)
     persistent = True
 
     def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
         super().__init__(spec, page_size, device, strict)
         self._tiles = [tuning.hopper_tile(self.variant, spec.window or spec.chunk, masked) for masked in (False, True)]
+        if spec.summary and tuning.hopper_score(self.variant, self.gpu):
+            self.operations += ("summary decode",)
+
+    def _tune_score(self) -> ScoreSettings:
+        return tuning.hopper_score(self.variant, self.gpu) or super()._tune_score()
+
+    def _run_score(self, call: Call[GpuWork], *arguments: Any) -> None:
+        if not ("summary decode" in self.operations and self._ran(self._score_in_gluon, call, *arguments)):
+            super()._run_score(call, *arguments)
+
+    def _score_in_gluon(self, call: Call[GpuWork], *arguments: Any) -> None:
+        _kernel("score").score(*arguments)
 
     def _prefill_in_gluon(self, call: Call[GpuWork], inputs: Inputs, result: Result, most_pieces: int) -> None:
         kernel, work, (mask, tree, bits, _) = _kernel("prefill"), call.work, inputs.masks
@@ -137,11 +148,14 @@ class _Prefill(_Hopper):
 
 
 class _Compact(_Prefill):
+    def __init__(self, spec: AttentionSpec, page_size: int, device: torch.device, strict: bool) -> None:
+        super().__init__(spec, page_size, device, strict)
+        if tuning.hopper_compact(self.variant, self.gpu):
+            self.operations += ("decode",)
+
     def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
-        if not (settings := tuning.hopper_compact(self.variant, self.gpu)):
-            return super()._tune_decode()
-        self.operations = "decode", "prefill"
-        return settings, None
+        settings = tuning.hopper_compact(self.variant, self.gpu)
+        return (settings, None) if settings else super()._tune_decode()
 
     def _decode_in_gluon(
         self, call: Call[GpuWork], inputs: Inputs, result: Result, picks: Picks | None, beside: bool

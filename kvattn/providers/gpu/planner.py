@@ -8,7 +8,7 @@ import torch
 
 from kvattn.common import checks, prefixes
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.tuning import PIECE_ROWS, DecodeSettings
+from kvattn.kernels.runtime.tuning import PIECE_ROWS, DecodeSettings, ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix
 from kvattn.kernels.schedule import policy as policies
@@ -76,9 +76,10 @@ class Planner:
         gpu: Gpu,
         device: torch.device,
         decode: tuple[DecodeSettings, DecodeSettings | None],
+        score: ScoreSettings | None,
         side_by_side: bool,
     ) -> None:
-        """`decode` is as `tuning.decode` gives it."""
+        """`decode` is as `tuning.decode` gives it. `score` is for a spec with summaries."""
         self.spec, self.variant, self.gpu, self._device = spec, v, gpu, device
         self._shares = sharing_obstacle(spec) is None and v.page_size != checks.UNPAGED
         general, small = decode
@@ -93,7 +94,7 @@ class Planner:
         # Ranges start where `attend_range` allows, whichever settings they are read with.
         self.general = mode(general, max(keys, math.gcd(v.page_size, small.low.keys)) if small else keys)
         self._small = small and mode(small, small.low.keys)
-        self.summaries = spec.summary and GpuSummaries(spec.summary, gpu, v, self.general.policy, device)
+        self.summaries = score and GpuSummaries(spec, gpu, v, score, self.general.policy, device)
 
     def reserve(self, limits: Limits) -> GpuWork:
         bounds = Bounds(limits.requests * self.variant.sparse_len, limits.tokens, limits.query_len, limits.kv_len)
@@ -123,7 +124,7 @@ class Planner:
         limits = step.max_tokens, step.max_query_len, step.max_kv_len
         batch = Batch(step.query_start, step.kv_lens, requests, *limits, rule, *given, step.table_rows)
         if self.summaries and work.scoring:
-            batch = self.summaries.plan(step, work.scoring, batch)
+            batch = self.summaries.plan(step, work.scoring, batch, table)
         schedule, ledger, room = work.space
         if shares:
             sharing.claim(self.gpu, ledger, batch, mode.policy, table, self.variant.page_size)

@@ -12,10 +12,11 @@ from kvattn.kernels.merge import merge
 from kvattn.kernels.picked import attend_picked, merge_picked
 from kvattn.kernels.prefill import prefill
 from kvattn.kernels.runtime import gpu, tuning
-from kvattn.kernels.runtime.tuning import DecodeSettings
+from kvattn.kernels.runtime.tuning import DecodeSettings, ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Cache, Matrix, Pages, Result, Rows, Sinks
 from kvattn.kernels.schedule.lists import Lists
+from kvattn.kernels.summary.score import score
 from kvattn.kernels.tiles.attention import Inputs
 from kvattn.kernels.tiles.picks import Picks
 from kvattn.kernels.tiles.rotary import Pairing, Rotation
@@ -52,7 +53,8 @@ class TritonProvider(Provider[GpuWork]):
             spec.chunk or 0,
             spec.summary.max_drafts if spec.summary else 0,
         )
-        self._planner = Planner(spec, self.variant, self.gpu, device, self._tune_decode(), self.persistent)
+        tuned = self._tune_decode(), self._tune_score() if spec.summary else None
+        self._planner = Planner(spec, self.variant, self.gpu, device, *tuned, self.persistent)
         self._summaries = self._planner.summaries
         self._prefill = tuning.prefill(self.variant, self.gpu)
         turns = self.turns
@@ -115,7 +117,9 @@ class TritonProvider(Provider[GpuWork]):
         schedule, launches = work.space.schedule, self._planner.launches(step, work, inputs.q.tokens)
         if launches.long_pieces:
             self._run_prefill(call, inputs, result, launches.long_pieces)
-        picks = self._summaries.pick(work.scoring, call, inputs, result) if self._summaries and work.scoring else None
+        picks = None
+        if self._summaries and work.scoring:
+            picks = self._summaries.pick(work.scoring, call, inputs, result, self._run_score)
         if launches.decode:
             self._run_decode(call, inputs, result, launches.decode, picks, launches.long_pieces > 0 and picks is None)
         if launches.merge:
@@ -133,6 +137,12 @@ class TritonProvider(Provider[GpuWork]):
 
     def _tune_decode(self) -> tuple[DecodeSettings, DecodeSettings | None]:
         return tuning.decode(self.variant, self.gpu, self.spec.batch_invariant)
+
+    def _tune_score(self) -> ScoreSettings:
+        return tuning.score(self.variant, self.gpu)
+
+    def _run_score(self, call: Call[GpuWork], *arguments: Any) -> None:
+        score(*arguments)
 
     def _run_decode(
         self,

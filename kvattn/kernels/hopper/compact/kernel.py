@@ -85,7 +85,7 @@ def _attend(
     AHEAD: gl.constexpr = stream.STAGES - 1
     kv_head, listing, picked = first_head // V.group, matrix_row(inputs.table, piece.request.index), -1
     if picks is not None:
-        piece, listing, picked = pieces.with_picks(piece, picks, inputs.table, kv_head, V, T)
+        piece, listing, picked = pieces.with_picks(schedule, piece, picks, inputs.table, kv_head, V, T)
     sparse = picked >= 0
     found: gl.tuple = ()
     for i in gl.static_range(AHEAD + 1):

@@ -1,0 +1,33 @@
+"""Has the two consumers start their products in turn, so that one's run beside the other's exponentials.
+
+That is FlashAttention-3's ping-pong (arXiv 2407.08608). It pays only with narrow heads in long tiles, where the
+exponentials take as long as the products.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_FIRST_BARRIER = 14  # of sixteen. Triton numbers its own from 0, and takes one for each role.
+
+
+@gluon.constexpr_function
+def _ptx(action: str, half: int, V: gl.constexpr, T: gl.constexpr) -> str:
+    pays = max(V.head_width, V.value_width) <= 64 and T.keys == 128
+    return f"bar.{action} {_FIRST_BARRIER + half}, 256; // $0" if pays else ""
+
+
+@gluon.jit
+def await_turn(HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> None:
+    _emit(_ptx("sync", HALF, V, T))
+
+
+@gluon.jit
+def pass_turn(HALF: gl.constexpr, V: gl.constexpr, T: gl.constexpr) -> None:
+    """To the other consumer. The second one begins with this."""
+    _emit(_ptx("arrive", 1 - HALF, V, T))
+
+
+@gluon.jit
+def _emit(PTX: gl.constexpr) -> None:
+    if PTX != "":
+        gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
