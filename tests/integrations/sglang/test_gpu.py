@@ -7,7 +7,7 @@ import torch
 
 from tests.integrations import models
 from tests.integrations.sglang import drafts
-from tests.integrations.sglang.harness import GREEDY, SUMMARY_VARIABLES, answer, logprobs
+from tests.integrations.sglang.harness import GREEDY, SUMMARY_VARIABLES, answer, expected_logprobs, logprobs
 from tests.integrations.sglang.latent_models import MODELS
 from tests.integrations.sglang.plugins import tell_replays
 
@@ -58,19 +58,27 @@ def assert_agree(ours, theirs, tolerance=TOLERANCE):
     ("kind", "shape", "options"),
     [
         ("llama", {"head_dim": 128}, {}),
-        ("gemma2", {}, {"page_size": 1}),
+        ("gemma2", {"sliding_window": 512}, {"page_size": 1}),
         ("granite_swa", {}, {}),
         ("deepseek_v3", DEEPSEEK, {}),
         ("deepseek_v3", DEEPSEEK, {"cuda_graph_backend_prefill": "disabled"}),
         ("llama", {"head_dim": 128}, {"speculative_algorithm": "NGRAM", "page_size": 1}),
     ],
-    ids=["llama", "windows and a cap", "sinks", "latent", "latent, expanded", "n-gram trees"],
+    ids=["llama", "a cap", "windows and sinks", "latent", "latent, expanded", "n-gram trees"],
 )
 def test_it_agrees_with_the_triton_backend(saved, capfd, kind, shape, options):
     folder = saved(kind, **shape).name_or_path
     assert_agree(*side_by_side(folder, options, options | TRITON))
     prompts = [] if "cuda_graph_backend_prefill" in options else ["EXTEND"]
     assert_replayed(capfd, *prompts, "TARGET_VERIFY" if "speculative_algorithm" in options else "DECODE")
+
+
+def test_gemma_2s_window_agrees_with_transformers(saved):
+    """When it decodes, the Triton backend gives this model's window one key too few."""
+    model, prompts = saved("gemma2"), [prompt for batch in BATCHES for prompt in batch]
+    results = run(model.name_or_path, *BATCHES)
+    got = torch.cat([logprobs(result) for result in results])
+    torch.testing.assert_close(got, expected_logprobs(model, prompts, results), atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(("breadth", "page_size"), [(1, 16), (2, 1)], ids=["chains", "trees"])
@@ -87,7 +95,7 @@ def test_an_fp8_cache_agrees_with_the_triton_backends(saved):
     """That one attends to a step's own keys before it rounds them, so they differ by about what rounding costs."""
     folder = saved("llama", head_dim=128, initializer_range=0.05).name_or_path
     options = {"kv_cache_dtype": "fp8_e4m3"}
-    assert_agree(*side_by_side(folder, options, options | TRITON), tolerance=2 * TOLERANCE)
+    assert_agree(*side_by_side(folder, options, options | TRITON))
 
 
 def test_a_deterministic_answer_has_the_same_bits_alone_and_among_others(saved):

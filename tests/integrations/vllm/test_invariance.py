@@ -27,6 +27,7 @@ LONG = 70
 @pytest.fixture(autouse=True)
 def invariant(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")  # or vLLM's invariant products would round float32 to ten bits
     if not GPU:  # where vLLM's invariant products and norms would take minutes in Triton's interpreter
         monkeypatch.setattr(batch_invariant, "init_batch_invariance", lambda: None)
         monkeypatch.setattr(layernorm, "envs", SimpleNamespace(VLLM_BATCH_INVARIANT=False))
@@ -48,6 +49,10 @@ def attend_in_chunks(layer, builder, qkv, cuts, neighbour):
 def test_attention_has_the_same_bits_however_a_prompt_is_cut_or_batched(saved):
     """On a CPU the rest of vLLM is not invariant, so this feeds the layers. One has a window, and both have sinks."""
     model = saved("granite_swa")
+    in_a_new_process(check_each_layer, model) if GPU else check_each_layer(model)
+
+
+def check_each_layer(model):
     with engine(model.name_or_path, max_num_batched_tokens=128) as llm:
         assert_matches(model, generate(llm, models.prompts(40, 1), 3))
         qkv = [torch.randn(LONG, heads, 32, device=DEVICE) for heads in (4, 2, 2)]
