@@ -80,7 +80,7 @@ def read(name: str, given: object, shape: Sequence[int | str], device: torch.dev
     if on_host:
         values = given.numpy()
         return Array(values, None, values.shape)
-    checked = os.environ.get("KVATTN_CHECK", "0") not in ("", "0") and not capturing(device)
+    checked = checking() and not capturing(device)
     return Array(given.cpu().numpy() if checked else None, given, given.shape)
 
 
@@ -106,6 +106,11 @@ def padded(rows: list[NDArray[Any]], boolean: bool = False) -> NDArray[Any]:
 
 def _on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
+
+
+def checking() -> bool:
+    """Whether metadata on the device is to be checked by value."""
+    return os.environ.get("KVATTN_CHECK", "0") not in ("", "0")
 
 
 def capturing(device: torch.device) -> bool:

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageFormat
 
 from kvattn import AttentionBackend, AttentionMetadata
 from kvattn.calls import warm_up
+from kvattn.integrations.refills import Refills
 from kvattn.integrations.vllm import arrivals, images, logs, settings
 from kvattn.integrations.vllm.context_parallel import ShardPlanner
 from kvattn.integrations.vllm.layer import KvattnImpl
@@ -45,11 +46,13 @@ class KvattnBuilder(AttentionMetadataBuilder):
 
         max_kv_len = _max_kv_len(vllm_config, first.attn_type)
         self._shards: ShardPlanner | None = None
+        self._refills: dict[AttentionBackend, Refills] = {}
         if first.dcp_world_size > 1:
             self._shards = ShardPlanner(kinds, vllm_config, max_kv_len, get_dcp_group())
         else:
             tokens = scheduler.max_num_batched_tokens + self._max_requests * (vllm_config.num_lookahead_tokens + 1)
-            self._plans = {backend: backend.static_plan(self._max_requests, tokens, max_kv_len) for backend in kinds}
+            limits = self._max_requests, tokens, max_kv_len
+            self._refills = {backend: Refills(backend, backend.static_plan(*limits)) for backend in kinds}
         self.supports_draft_decode_metadata_update = self._shards is None
         for backend, impls in kinds.items():
             _warm_up(
@@ -81,10 +84,16 @@ class KvattnBuilder(AttentionMetadataBuilder):
             arrivals.summarise(step, self._loaded, self.kv_cache_spec.block_size)
         return self._shards.plan(step) if self._shards else self._plan(step)
 
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> KvattnMetadata:
+        metadata = self.build(0, common_attn_metadata)
+        for refills in self._refills.values():
+            refills.record()
+        return metadata
+
     def update_draft_decode_metadata(self, metadata: KvattnMetadata) -> None:
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
-        for backend, plan in self._plans.items():
-            metadata.plans[backend] = backend.plan(metadata.source, out=plan)
+        for backend, refills in self._refills.items():
+            metadata.plans[backend] = refills.plan(metadata.source)
 
     def _plan(self, step: CommonAttentionMetadata) -> KvattnMetadata:
         spans = images.spans(step) if self._with_spans else None
@@ -101,9 +110,9 @@ class KvattnBuilder(AttentionMetadataBuilder):
             force_dense=_prefilling(step) if self._summarises else None,
         )
         plans = {}
-        for backend, plan in self._plans.items():
+        for backend, refills in self._refills.items():
             own = dataclasses.replace(metadata, spans=spans) if spans and backend in self._with_spans else metadata
-            plans[backend] = backend.plan(own, out=plan if static else None)
+            plans[backend] = refills.plan(own) if static else backend.plan(own)
             if not self._is_encoder:
                 logs.savings().add(plans[backend])
         # A graph has no report of the mass missed, and a step of prompts alone misses none.

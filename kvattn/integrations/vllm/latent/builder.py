@@ -89,6 +89,11 @@ class _Builder(AttentionMetadataBuilder):
                 self._savings.add(next(iter(metadata.absorbed.plans.values())))
         return metadata
 
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Any:
+        metadata = super().build_for_cudagraph_capture(common_attn_metadata)
+        self._planner.record()
+        return metadata
+
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """A drafter has advanced the lengths on the device. Planning again can be part of its graph."""
         metadata.absorbed = self._planner.plan(metadata.absorbed.step)

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
 
 from kvattn import AttentionBackend, AttentionMetadata, Plan
+from kvattn.integrations.refills import Refills
 from kvattn.integrations.vllm.shards import Shard
 
 
@@ -24,14 +25,20 @@ class AbsorbedPlanner:
         tokens = max(requests * self._decode_len, config.compilation_config.max_cudagraph_capture_size or 0)
         max_kv_len = config.model_config.max_model_len + config.num_lookahead_tokens + 1
         limits = tokens if self._by_token else requests, tokens, max_kv_len
-        self._plans = {each: each.static_plan(*limits, max_query_len=self._decode_len) for each in backends}
+        self._refills = {
+            each: Refills(each, each.static_plan(*limits, max_query_len=self._decode_len)) for each in backends
+        }
 
     def plan(self, step: CommonAttentionMetadata) -> Absorbed:
         """vLLM does not say which steps replay a graph, so every step that might takes the static plans."""
         static = self._by_token or step.max_query_len <= self._decode_len
         metadata = self._shard.by_token(step) if self._by_token else self._requests(step, static)
-        plans = {each: each.plan(metadata, out=plan if static else None) for each, plan in self._plans.items()}
+        plans = {each: (refills if static else each).plan(metadata) for each, refills in self._refills.items()}
         return Absorbed(plans, step)
+
+    def record(self) -> None:
+        for refills in self._refills.values():
+            refills.record()
 
     def _requests(self, step: CommonAttentionMetadata, static: bool) -> AttentionMetadata:
         # `max_query_len` covers the expanded prompts too, which would cost the decodes beside them a prefill launch.
