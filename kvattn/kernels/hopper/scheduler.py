@@ -22,9 +22,7 @@ def claim_pieces(channels: Channels, schedule: Schedule, spans: Spans, V: gl.con
         piece, kv_head = pieces.find_long_piece(schedule, read_rule(schedule, V), spans, number, V, T, lane)
         post(channels.pieces, turn, piece, kv_head, 1)
         await_inputs(V.overlap)
-        # So that the next piece goes to a program that is nearly free. One tile takes less time than finding a piece.
-        if piece.end - piece.begin > T.keys:
-            mbarrier.wait(channels.hungry, turn & 1)
+        mbarrier.wait(channels.hungry, turn & 1)  # so that the next piece goes to a program that is nearly free
         number = count
         if count > programs:
             ticket = gl.atomic_add(schedule.data + records.TICKET, 1, sem="relaxed")
