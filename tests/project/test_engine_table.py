@@ -26,4 +26,4 @@ def test_a_cell_says_what_its_test_does(folder, cell):
     marks = [*map(ast.unparse, test.decorator_list), *re.findall(r"^pytestmark = .*", source, re.MULTILINE)]
     needs_gpu = any(re.match(r"(pytestmark.*)?pytest\.mark\.gpu", mark) for mark in marks)
     refuses = re.search("refused|declined|is_told", name) and re.search("raises|assert_refused", ast.unparse(test))
-    assert says in (["GPU", "Not run"] if needs_gpu else ["Refused"] if refuses else ["CPU", "CPU, GPU"])
+    assert says in (["GPU"] if needs_gpu else ["Refused"] if refuses else ["CPU", "CPU, GPU"])

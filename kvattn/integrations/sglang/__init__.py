@@ -1,4 +1,4 @@
-"""The SGLang plugin: `sglang serve --model-path MODEL --attention-backend kvattn`. Experimental."""
+"""The SGLang plugin: `sglang serve --model-path MODEL --attention-backend kvattn`."""
 
 import functools
 from typing import Any
