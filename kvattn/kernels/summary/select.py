@@ -26,7 +26,7 @@ from kvattn.kernels.tiles.visibility import Request
 
 # Blocks in registers at a time. Lengths are on the device, so the kernel has both sizes and chooses there.
 _SMALL, _LARGE = tl.constexpr(2048), tl.constexpr(8192)
-_OPTIONS = Options(num_warps=16)
+_OPTIONS = Options(num_warps=16)  # the most that leave each thread four keys, as `ranking.py` needs
 _FORCED = tl.constexpr(0x7F800001)  # above any key, which is the bits of a share
 
 
