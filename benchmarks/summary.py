@@ -33,7 +33,10 @@ def backend_for(work: Workload, summary: SummaryDecode | None, **options: bool) 
 
 def sparse(work: Workload, summary: SummaryDecode, kv_format: str | None = None, **options: bool) -> Run:
     """Also checks the output, against the torch provider's attention to the blocks that were chosen."""
-    backend = compact_backend(work, kv_format, summary=summary) if kv_format else backend_for(work, summary, **options)
+    if kv_format:
+        backend = compact_backend(work, kv_format, summary=summary, **options)
+    else:
+        backend = backend_for(work, summary, **options)
     reference = AttentionBackend.from_cache(backend.spec, backend.cache, "torch")
     plan = backend.plan(device_metadata(work), out=static_plan(backend, work))
     blocks = backend.summary_decode(0, work.q, plan, return_selection=True)[1][: len(work.q)]

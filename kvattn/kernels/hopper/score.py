@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kvattn.kernels.hopper.compat import barrier, copy_async
 from kvattn.kernels.hopper.maps import tile_layout
 from kvattn.kernels.runtime.gpu import Gpu
-from kvattn.kernels.runtime.launch import Options, launch
+from kvattn.kernels.runtime.launch import Options
 from kvattn.kernels.runtime.overlap import await_inputs, read_early, start_next
 from kvattn.kernels.runtime.tuning import ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
@@ -19,6 +19,7 @@ from kvattn.kernels.runtime.views import Matrix, Rows, matrix_row
 from kvattn.kernels.schedule import pieces, records
 from kvattn.kernels.schedule.records import Piece, Schedule, header, read_piece
 from kvattn.kernels.summary import estimate
+from kvattn.kernels.summary import score as portable
 from kvattn.kernels.summary.columns import any_live, find_columns, store_masses
 from kvattn.kernels.summary.views import TILE, Scores, Summaries, find_pages, locate
 from kvattn.kernels.tiles.attention import Inputs
@@ -32,9 +33,8 @@ _QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 def score(
     gpu: Gpu, v: Variant, settings: ScoreSettings, inputs: Inputs, work: Schedule, summaries: Summaries, scores: Scores
 ) -> None:
-    grid = (v.kv_heads * settings.shape.packs, settings.workers, 1)
-    arguments = inputs.q, inputs.table, inputs.scoring.scale, work, summaries, scores
-    launch(_hopper_score, gpu, grid, Options(maxnreg=settings.shape.registers), *arguments, v, settings.shape)
+    own = settings._replace(options=Options(maxnreg=settings.shape.registers))
+    portable.score(gpu, v, own, inputs, work, summaries, scores, _hopper_score)
 
 
 @gluon.jit

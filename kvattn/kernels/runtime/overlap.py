@@ -25,33 +25,34 @@ _FENCE = tl.constexpr("fence.acq_rel.gpu;")
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the kernel before, then let the next start. After the first time, this costs nothing."""
-    _emit(_WAIT_THEN_LET_START, OVERLAP)
+    emit(_WAIT_THEN_LET_START, OVERLAP)
 
 
 @triton.jit
 def start_next(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, under rule 3 in a kernel that need not wait, or under rule 4."""
-    _emit(_LET_START_ONLY, OVERLAP)
+    emit(_LET_START_ONLY, OVERLAP)
 
 
 @triton.jit
 def read_early(OVERLAP: tl.constexpr) -> None:
     """Comes before any read that no wait precedes. It empties this processor's L1 cache, which may be out of date."""
-    _emit(_FENCE, OVERLAP)
+    emit(_FENCE, OVERLAP)
 
 
 @triton.jit
 def begin_plan(OVERLAP: tl.constexpr) -> None:
     """With `publish_plan`, what the kernel that ends planning does in place of `await_inputs`."""
-    _emit(_WAIT_ONLY, OVERLAP)
+    emit(_WAIT_ONLY, OVERLAP)
 
 
 @triton.jit
 def publish_plan(OVERLAP: tl.constexpr) -> None:
-    _emit(_FENCE, OVERLAP)
+    emit(_FENCE, OVERLAP)
 
 
 @triton.jit
-def _emit(PTX: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    if OVERLAP:
+def emit(PTX: tl.constexpr, WANTED: tl.constexpr) -> None:
+    """Instructions that have no operands."""
+    if WANTED:
         tl.inline_asm_elementwise(PTX + " // $0", "=r", [], tl.int32, False, 1)

@@ -15,6 +15,7 @@ import triton.language as tl
 from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.launch import Options, launch
 from kvattn.kernels.runtime.overlap import begin_plan, publish_plan
+from kvattn.kernels.runtime.views import Matrix
 from kvattn.kernels.schedule import long, records, sharing, short
 from kvattn.kernels.schedule import policy as policies
 from kvattn.kernels.schedule.batch import AT_ONCE, Batch, given_requests, measure, one_pass, run_on
@@ -34,6 +35,7 @@ from kvattn.kernels.schedule.ledger import (
 from kvattn.kernels.schedule.long import Division
 from kvattn.kernels.schedule.policy import Policy
 from kvattn.kernels.schedule.records import Live, Schedule, Token, write_live, write_token
+from kvattn.kernels.schedule.space import Space
 from kvattn.kernels.tiles import visibility
 from kvattn.kernels.tiles.visibility import Request
 
@@ -65,8 +67,13 @@ class _Totals(NamedTuple):
     rows: tl.tensor  # of `Parts`
 
 
-def deal(gpu: Gpu, schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: Policy) -> None:
-    """If `room.members` is not 0, `sharing.claim` must have come just before."""
+def deal(gpu: Gpu, space: Space, batch: Batch, policy: Policy, table: Matrix, page_size: int, shares: bool) -> None:
+    """If it `shares`, first look in the block table for shared prefixes."""
+    schedule, ledger, room = space
+    if shares:
+        sharing.claim(gpu, ledger, batch, policy, table, page_size)
+    else:
+        room = room._replace(members=0)
     launch(_deal, gpu, (1, 1, 1), _OPTIONS, schedule, ledger, room, batch, policy, gpu.at_least(90))
 
 
@@ -99,9 +106,8 @@ def _deal(schedule: Schedule, ledger: Ledger, room: Room, batch: Batch, policy: 
     if fits:
         short.list_pieces(schedule, ledger, policy, ranges, shares, line, talls, totals.tokens)
         _list_tokens(schedule, ledger, batch, policy, groups, totals)
-        if not policy.scoring:
-            if longs > 0:
-                long_pieces = long.list_long(schedule, ledger, batch, policy, prefill.limit, survey.widest)
+        if not policy.scoring and longs > 0:
+            long_pieces = long.list_long(schedule, ledger, batch, policy, prefill.limit, survey.widest)
 
     at, wide_at = schedule.data, schedule.data.to(tl.pointer_type(tl.int64))
     tl.store(at + records.TOKENS, tl.where(broken, 0, tl.load(batch.query_start + given_requests(batch))))

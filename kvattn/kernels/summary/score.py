@@ -1,6 +1,6 @@
 """Estimates how much attention each block would get, from its summary."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -33,12 +33,19 @@ class _Probe(NamedTuple):
 
 
 def score(
-    gpu: Gpu, v: Variant, settings: ScoreSettings, inputs: Inputs, work: Schedule, summaries: Summaries, scores: Scores
+    gpu: Gpu,
+    v: Variant,
+    settings: ScoreSettings,
+    inputs: Inputs,
+    work: Schedule,
+    summaries: Summaries,
+    scores: Scores,
+    kernel: Any = None,
 ) -> None:
-    """`work` is a schedule whose pieces are ranges of keys to score."""
+    """`work` is a schedule whose pieces are ranges of keys to score. Another `kernel` takes this one's arguments."""
     grid = (v.kv_heads * settings.shape.packs, settings.workers, 1)
     arguments = inputs.q, inputs.table, inputs.scoring.scale, work, summaries, scores
-    launch(_score, gpu, grid, settings.options, *arguments, v, settings.shape)
+    launch(kernel or _score, gpu, grid, settings.options, *arguments, v, settings.shape)
 
 
 @triton.jit
@@ -52,7 +59,6 @@ def _score(
     V: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = S.wide
     kv_head, column = tl.program_id(0) // S.packs, tl.program_id(0) % S.packs * S.wide + tl.arange(0, S.wide)
     read_early(V.overlap)
     chains, chain, number = header(work, records.CHAINS), tl.program_id(1), tl.program_id(1)
@@ -69,7 +75,7 @@ def _score(
             for tile in range(piece.begin // (V.block_size * TILE), tl.cdiv(end, TILE)):
                 block = tile * TILE + tl.arange(0, TILE)
                 starts, present = locate(summaries, find_pages(pages, block, end, V), block, kv_head, V)
-                store_masses(columns, block, _estimate(starts, present, probe, V, S, COLUMNS), V)
+                store_masses(columns, block, _estimate(starts, present, probe, V, S), V)
     if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
         await_inputs(V.overlap)
 
@@ -91,15 +97,13 @@ def _for_each_row(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _estimate(
-    starts: tl.tensor, present: tl.tensor, probe: _Probe, V: tl.constexpr, S: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """The log2 of each block's mass, `[TILE, COLUMNS]`."""
+def _estimate(starts: tl.tensor, present: tl.tensor, probe: _Probe, V: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The log2 of each block's mass, `[TILE, columns]`."""
     centres = load_rows(starts, present, V.summary_width, S.width)
     centres = centres.to(tl.float8e4nv, bitcast=True) if S.fp8 else fp8.widen_e4m3(centres, V)
     centre_products, _ = _multiply(centres, centres, probe)
     block = centre_products, load_rows(starts + V.summary_width, present, V.summary_width, S.width)
-    mass = tl.full([TILE, COLUMNS], NEVER, tl.float32), tl.full([TILE, COLUMNS], 0, tl.float32)
+    mass = tl.full([TILE, S.wide], NEVER, tl.float32), tl.full([TILE, S.wide], 0, tl.float32)
     ROWS: tl.constexpr = V.summary_rows
     if S.unrolled:
         for row in tl.static_range(2, ROWS):

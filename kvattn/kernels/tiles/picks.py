@@ -29,9 +29,7 @@ class GivenPicks(NamedTuple):
 
     data: Pointer
     count: int  # type: ignore[assignment]
-    lengths: (
-        Pointer  # int32 [live requests, kv_heads]: the keys that are listed. A negative number means dense attention.
-    )
+    lengths: Pointer  # int32 [live requests, kv_heads]: the keys listed, or a negative number for dense attention
 
 
 def allocate_picks(requests: int, count: int, given: bool, v: Variant, device: torch.device) -> Any:

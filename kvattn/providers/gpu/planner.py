@@ -12,7 +12,7 @@ from kvattn.kernels.runtime.tuning import PIECE_ROWS, DecodeSettings, ScoreSetti
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix
 from kvattn.kernels.schedule import policy as policies
-from kvattn.kernels.schedule import sharing, space
+from kvattn.kernels.schedule import space
 from kvattn.kernels.schedule.batch import Batch
 from kvattn.kernels.schedule.deal import deal
 from kvattn.kernels.schedule.policy import Policy
@@ -125,10 +125,7 @@ class Planner:
         batch = Batch(step.query_start, step.kv_lens, requests, *limits, rule, *given, step.table_rows)
         if self.summaries and work.scoring:
             batch = self.summaries.plan(step, work.scoring, batch, table)
-        schedule, ledger, room = work.space
-        if shares:
-            sharing.claim(self.gpu, ledger, batch, mode.policy, table, self.variant.page_size)
-        deal(self.gpu, schedule, ledger, room if shares else room._replace(members=0), batch, mode.policy)
+        deal(self.gpu, work.space, batch, mode.policy, table, self.variant.page_size, shares)
         return work
 
     def launches(self, step: Step, work: GpuWork, tokens: int) -> Launches:

@@ -10,7 +10,7 @@ from kvattn.kernels.runtime.gpu import Gpu
 from kvattn.kernels.runtime.tuning import ScoreSettings
 from kvattn.kernels.runtime.variant import Variant
 from kvattn.kernels.runtime.views import Matrix, Pages, Result
-from kvattn.kernels.schedule import policy, sharing, space
+from kvattn.kernels.schedule import policy, space
 from kvattn.kernels.schedule.batch import Batch, Budget, Drafts
 from kvattn.kernels.schedule.deal import deal
 from kvattn.kernels.schedule.policy import Policy
@@ -76,12 +76,9 @@ class GpuSummaries:
         )
         if (places := self._variant.sparse_len) > 1:
             batch = batch._replace(drafts=Drafts(places, step.sparse_len))
-        (schedule, ledger, room), dealing = work.space, self._policy_for(batch.requests, work.max_kv_len)
-        if room.members and batch.requests > places:
-            sharing.claim(self._gpu, ledger, batch, dealing, table, self._variant.page_size)
-        else:
-            room = room._replace(members=0)
-        deal(self._gpu, schedule, ledger, room, batch, dealing)
+        dealing = self._policy_for(batch.requests, work.max_kv_len)
+        shares = work.space.room.members > 0 and batch.requests > places
+        deal(self._gpu, work.space, batch, dealing, table, self._variant.page_size, shares)
         return batch
 
     def summarise(self, layer: Layer, keys: Pages, slots: torch.Tensor, written_by: Schedule | None) -> None:
